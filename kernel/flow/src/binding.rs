@@ -1,0 +1,186 @@
+//! An ingress binding, and what it makes of an event. The same for every source.
+
+use std::borrow::Cow;
+use std::fmt::{self, Write};
+
+use serde_json::json;
+
+use crate::json::{self, Document, JsonPath};
+
+/// Also the bound on an event id.
+pub const KEY_PART_CHARS_MAX: usize = 512;
+
+#[derive(Debug)]
+pub struct Binding {
+    pub route: String,
+    /// The signature scheme, which only its adapter interprets.
+    pub scheme: String,
+    pub secret_env: String,
+    pub event_id: EventIdRule,
+    pub when: Vec<Condition>,
+    pub cancel_when: Vec<Condition>,
+    /// Fields and their paths into the envelope. `None` passes the whole envelope on.
+    pub substrate: Option<Vec<(String, JsonPath)>>,
+    /// Each part's alternatives. Empty gives every event a run of its own.
+    pub run_key: Vec<Vec<Selector>>,
+    pub max_passes: Option<u32>,
+    pub on_new_event: OnNewEvent,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OnNewEvent {
+    Queue,
+    Supersede,
+}
+
+#[derive(Debug)]
+pub enum EventIdRule {
+    /// The sender's delivery id, if it gives one.
+    Delivery,
+    /// The sender's delivery id or the body's `id`, and a refusal without either.
+    Required,
+    From(Selector),
+    ContentHash,
+}
+
+#[derive(Clone, Debug)]
+pub enum Selector {
+    /// In lower case.
+    Header(String),
+    Body(JsonPath),
+}
+
+#[derive(Debug)]
+pub struct Condition {
+    pub selector: Selector,
+    pub test: Test,
+}
+
+#[derive(Debug)]
+pub enum Test {
+    In(Vec<String>),
+    NotIn(Vec<String>),
+    Present(bool),
+}
+
+/// An authenticated event, from any source.
+pub struct Event<'a> {
+    /// Names in lower case, without credentials.
+    pub headers: &'a [(&'a str, Cow<'a, str>)],
+    pub body: &'a Document<'a>,
+    pub received_at_ms: i64,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the run key needs {0} to be text or a number of 1 to {KEY_PART_CHARS_MAX} characters")]
+pub struct Unkeyed(String);
+
+impl Event<'_> {
+    pub fn scalar(&self, selector: &Selector) -> Option<Cow<'_, str>> {
+        match selector {
+            Selector::Header(name) => self.header(name).map(Cow::Borrowed),
+            Selector::Body(path) => json::scalar(self.body.get(&path.0)?),
+        }
+    }
+
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers.iter().find(|(key, _)| *key == name).map(|(_, value)| value.as_ref())
+    }
+
+    fn has(&self, selector: &Selector) -> bool {
+        match selector {
+            Selector::Header(name) => self.header(name).is_some(),
+            Selector::Body(path) => self.body.get(&path.0).is_some_and(|value| value != "null"),
+        }
+    }
+
+    fn envelope(&self, source: &str, event_id: &str, body: &str) -> String {
+        let mut text = String::with_capacity(body.len() + 1024);
+        let (source, event_id, at) = (json!(source), json!(event_id), self.received_at_ms);
+        let _ = write!(text, r#"{{"source":{source},"event_id":{event_id},"received_at":{at},"auth_verified":true,"#);
+        text.push_str(r#""headers":{"#);
+        for (index, (name, value)) in self.headers.iter().enumerate() {
+            let _ = write!(text, "{}{}:{}", if index == 0 { "" } else { "," }, json!(name), json!(value));
+        }
+        text.extend([r#"},"body":"#, body, r#","attachments":[]}"#]);
+        text
+    }
+}
+
+impl Condition {
+    pub fn holds(&self, event: &Event) -> bool {
+        let among =
+            |values: &[String]| event.scalar(&self.selector).is_some_and(|seen| values.iter().any(|v| *v == seen));
+        match &self.test {
+            Test::In(values) => among(values),
+            Test::NotIn(values) => !among(values),
+            Test::Present(wanted) => event.has(&self.selector) == *wanted,
+        }
+    }
+}
+
+impl Binding {
+    pub fn cancels(&self, event: &Event) -> bool {
+        !self.cancel_when.is_empty() && self.cancel_when.iter().all(|condition| condition.holds(event))
+    }
+
+    /// The first `when` clause that the event fails.
+    pub fn filter(&self, event: &Event) -> Option<&Condition> {
+        self.when.iter().find(|condition| !condition.holds(event))
+    }
+
+    /// The event's subject; `None` on a binding without a key.
+    pub fn subject(&self, event: &Event) -> Result<Option<Vec<String>>, Unkeyed> {
+        let part = |alternatives: &Vec<Selector>| {
+            let value =
+                alternatives.iter().find_map(|selector| event.scalar(selector).filter(|value| !value.is_empty()));
+            value
+                .filter(|value| value.chars().count() <= KEY_PART_CHARS_MAX)
+                .map(Cow::into_owned)
+                .ok_or_else(|| Unkeyed(alternatives.iter().map(Selector::to_string).collect::<Vec<_>>().join(" or ")))
+        };
+        (!self.run_key.is_empty()).then(|| self.run_key.iter().map(part).collect()).transpose()
+    }
+
+    /// What the run receives: a JSON object, as text.
+    pub fn substrate(&self, event: &Event, source: &str, event_id: &str) -> String {
+        let Some(fields) = &self.substrate else { return event.envelope(source, event_id, event.body.text()) };
+        let bodiless = event.envelope(source, event_id, "null");
+        let mut text = String::from("{");
+        for (index, (name, JsonPath(steps))) in fields.iter().enumerate() {
+            let value = match steps.split_first() {
+                None => Some(Cow::Owned(event.envelope(source, event_id, event.body.text()))),
+                Some((first, rest)) if first == "body" => event.body.get(rest).map(Cow::Borrowed),
+                Some(_) => json::select(&bodiless, steps).map(Cow::Borrowed),
+            };
+            let _ = write!(
+                text,
+                "{}{}:{}",
+                if index == 0 { "" } else { "," },
+                json!(name),
+                value.as_deref().unwrap_or("null")
+            );
+        }
+        text + "}"
+    }
+}
+
+impl fmt::Display for Selector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Selector::Header(name) => write!(f, "header {name}"),
+            Selector::Body(path) => path.fmt(f),
+        }
+    }
+}
+
+impl fmt::Display for Condition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.test {
+            Test::In(values) => write!(f, "{} in [{}]", self.selector, values.join(", ")),
+            Test::NotIn(values) => write!(f, "{} not in [{}]", self.selector, values.join(", ")),
+            Test::Present(true) => write!(f, "{} is present", self.selector),
+            Test::Present(false) => write!(f, "{} is absent", self.selector),
+        }
+    }
+}

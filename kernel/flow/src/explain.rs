@@ -1,0 +1,136 @@
+//! A flow as people read it: an outline, or a Mermaid diagram.
+
+use std::fmt::{self, Display, Formatter};
+
+use crate::binding::{Binding, OnNewEvent};
+use crate::model::{Artifact, Cwd, Edge, FanIn, Flow, Station, Target, VisitResult, Work, WorkspaceMode};
+
+pub struct Outline<'a>(pub &'a Flow);
+pub struct Mermaid<'a>(pub &'a Flow);
+
+fn joined<T: Display>(items: impl IntoIterator<Item = T>, separator: &str) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
+}
+
+fn row(f: &mut Formatter, label: &str, value: impl Display) -> fmt::Result {
+    let value = value.to_string();
+    if value.is_empty() { Ok(()) } else { writeln!(f, "  {label:<12} {value}") }
+}
+
+fn edge_label(edge: &Edge) -> String {
+    match edge.traversals_max {
+        Some(max) => format!("{}, up to {max}×", edge.on),
+        None => edge.on.to_string(),
+    }
+}
+
+impl Display for Outline<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let flow = self.0;
+        writeln!(f, "flow {} (version {})", flow.name, flow.version)?;
+        let workspace = match flow.workspace {
+            WorkspaceMode::Linked => "each run's own, over",
+            WorkspaceMode::Git => "each run's own clone of",
+            WorkspaceMode::InPlace => "in place, in",
+        };
+        row(f, "workspace", format_args!("{workspace} {}", flow.project_root.display()))?;
+        let (wall_clock, attempts) = (flow.budgets.wall_clock, flow.budgets.attempts_max);
+        row(f, "budgets", format_args!("{wall_clock:?} a pass, {attempts} attempts a station"))?;
+        row(f, "runs at once", joined(flow.max_concurrent_runs, ""))?;
+        row(f, "commands", if flow.security.unconfined { "UNCONFINED" } else { "confined" })?;
+        row(f, "writable", joined(flow.security.writable.iter().map(|path| path.0.display()), ", "))?;
+        row(f, "caches", flow.caches.join(", "))?;
+        row(f, "needs", flow.prerequisites.join(", "))?;
+        flow.ingress.iter().try_for_each(|binding| outline_binding(f, binding))?;
+        flow.stations.iter().try_for_each(|station| outline_station(f, station))?;
+        for egress in &flow.egress {
+            writeln!(f, "\n{} {}", egress.kind, egress.target)?;
+            row(f, "uses", joined(&egress.uses, ", "))?;
+        }
+        Ok(())
+    }
+}
+
+fn outline_binding(f: &mut Formatter, binding: &Binding) -> fmt::Result {
+    writeln!(f, "\nwebhook {}", binding.route)?;
+    row(f, "signed", format_args!("{}, with ${}", binding.scheme, binding.secret_env))?;
+    row(f, "when", joined(&binding.when, " and "))?;
+    row(f, "cancel when", joined(&binding.cancel_when, " and "))?;
+    row(f, "run key", joined(binding.run_key.iter().map(|part| joined(part, " or ")), ", "))?;
+    row(f, "max passes", joined(binding.max_passes, ""))?;
+    row(f, "new events", if binding.on_new_event == OnNewEvent::Supersede { "supersede the pass" } else { "" })
+}
+
+fn outline_station(f: &mut Formatter, station: &Station) -> fmt::Result {
+    writeln!(f, "\nstation {}{}", station.id, if station.effectful { " (effectful)" } else { "" })?;
+    row(f, "role", joined(&station.role, ""))?;
+    if let Some(command) = station.work.command() {
+        let argv: Vec<_> = std::iter::once(&command.program).chain(&command.args).collect();
+        row(f, if matches!(station.work, Work::Critic(_)) { "critic" } else { "runs" }, format_args!("{argv:?}"))?;
+        let cwd = command.cwd.iter().map(|cwd| match cwd {
+            Cwd::Inside(path) => path.as_path().display(),
+            Cwd::Outside(path) => path.0.display(),
+        });
+        row(f, "in", joined(cwd, ""))?;
+        row(f, "env", joined(command.env.keys(), ", "))?;
+        row(f, "limits", format_args!("{:?}{}", command.timeout, if command.network { "" } else { ", no network" }))?;
+    } else {
+        row(f, "renders", "a template")?;
+    }
+    let paths = |artifacts: &[Artifact]| joined(artifacts.iter().map(|artifact| &artifact.path), ", ");
+    let join = station.fan_in.map(|fan_in| match fan_in {
+        FanIn::All => "every child".to_owned(),
+        FanIn::Quorum(count) => format!("at least {count} of the children"),
+        FanIn::BestEffort => "whichever children finish".to_owned(),
+    });
+    row(f, "joins", joined(join, ""))?;
+    row(f, "reads", paths(&station.inputs))?;
+    row(f, "writes", paths(&station.outputs))?;
+    row(f, "posts", paths(station.message.as_slice()))?;
+    row(f, "children at", joined(station.fan_out.as_ref().map(|fan_out| &fan_out.child_entry), ""))?;
+    let mut routes: Vec<_> =
+        station.edges.iter().map(|edge| format!("{} → {}", edge_label(edge), edge.to.as_str())).collect();
+    routes.extend(station.route(VisitResult::Failed, 0).is_none().then(|| "failed → held".to_owned()));
+    row(f, "then", routes.join("; "))
+}
+
+/// Mermaid reads `#<code>;` as that character, which keeps a name from being taken for syntax or markup.
+fn label(text: &str) -> String {
+    let plain = |c: char| c.is_alphanumeric() || " -_./:,×".contains(c);
+    text.chars().map(|c| if plain(c) { c.to_string() } else { format!("#{};", u32::from(c)) }).collect()
+}
+
+impl Display for Mermaid<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let flow = self.0;
+        let node = |target: &Target| match target.station() {
+            Some(id) => format!("s{}", flow.positions[id]),
+            None => format!("{0}([{0}])", target.as_str()),
+        };
+        writeln!(f, "flowchart TD")?;
+        for (index, binding) in flow.ingress.iter().enumerate() {
+            writeln!(f, "    in{index}[/\"{}\"/] --> s0", label(&binding.route))?;
+        }
+        for (index, station) in flow.stations.iter().enumerate() {
+            let (open, close) = match station.work {
+                Work::Critic(_) => ("{", "}"),
+                _ if station.effectful => ("[[", "]]"),
+                _ => ("[", "]"),
+            };
+            writeln!(f, "    s{index}{open}\"{}\"{close}", label(station.id.as_str()))?;
+            if let Some(fan_out) = &station.fan_out {
+                writeln!(f, "    s{index} ==>|children| s{}", flow.positions[&fan_out.child_entry])?;
+            }
+            for edge in &station.edges {
+                match edge.on {
+                    VisitResult::Passed => writeln!(f, "    s{index} --> {}", node(&edge.to))?,
+                    VisitResult::Rejected => {
+                        writeln!(f, "    s{index} -.->|\"{}\"| {}", edge_label(edge), node(&edge.to))?
+                    }
+                    VisitResult::Failed => {}
+                }
+            }
+        }
+        Ok(())
+    }
+}

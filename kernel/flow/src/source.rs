@@ -1,0 +1,47 @@
+//! Everything that a flow was compiled from, in a form that can be stored and compiled again.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use crate::names::{RelPath, sha256_hex};
+
+pub(crate) const FILE_BYTES_MAX: u64 = 1 << 20;
+
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Source {
+    /// The flow file, absolute.
+    pub path: PathBuf,
+    pub text: String,
+    /// Template files, under the names that the flow gives them.
+    pub files: BTreeMap<String, String>,
+    /// Digests of the project's files that commands name, so that a stamp notices an edited script.
+    pub scripts: BTreeMap<RelPath, String>,
+}
+
+/// Text as editors save it: UTF-8, or whatever a byte-order mark announces.
+pub fn decode_text(bytes: &[u8]) -> io::Result<String> {
+    match encoding_rs::UTF_8.decode(bytes) {
+        (text, _, false) => Ok(text.into_owned()),
+        (_, _, true) => Err(io::Error::new(io::ErrorKind::InvalidData, "it is not UTF-8 text; save it as UTF-8")),
+    }
+}
+
+fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(FILE_BYTES_MAX + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > FILE_BYTES_MAX {
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, "it is larger than the limit of 1 MiB"));
+    }
+    Ok(bytes)
+}
+
+pub(crate) fn read_text(path: &Path) -> io::Result<String> {
+    decode_text(&read_bounded(path)?).map(|text| text.replace("\r\n", "\n"))
+}
+
+/// `None` for anything but a small regular file: large data belongs in `inputs`.
+pub(crate) fn script_digest(path: &Path) -> Option<String> {
+    path.is_file().then(|| read_bounded(path).ok().map(sha256_hex))?
+}
