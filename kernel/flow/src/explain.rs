@@ -44,7 +44,7 @@ impl Display for Outline<'_> {
         flow.ingress.iter().try_for_each(|binding| outline_binding(f, binding))?;
         flow.stations.iter().try_for_each(|station| outline_station(f, station))?;
         for egress in &flow.egress {
-            writeln!(f, "\n{} {}", egress.kind, egress.target)?;
+            writeln!(f, "\n{} {}", egress.address.kind, egress.address.target)?;
             row(f, "uses", joined(&egress.uses, ", "))?;
         }
         Ok(())

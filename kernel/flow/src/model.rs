@@ -51,6 +51,11 @@ impl Flow {
         std::iter::successors(self.station(start), |station| self.station(station.onward().station()?))
     }
 
+    /// The station whose children `join` waits for.
+    pub fn fan_out_before(&self, join: &StationId) -> Option<&Station> {
+        self.stations.iter().find(|station| station.fan_out.is_some() && station.onward().station() == Some(join))
+    }
+
     pub fn dir(&self) -> &Path {
         self.source.path.parent().unwrap_or(Path::new("/"))
     }
@@ -60,8 +65,8 @@ impl Flow {
         self.entry().inputs.first().map(|input| &input.path)
     }
 
-    pub fn egress_for(&self, purpose: Purpose) -> impl Iterator<Item = &Egress> {
-        self.egress.iter().filter(move |egress| egress.uses.contains(&purpose))
+    pub fn egress_for(&self, purpose: Purpose) -> impl Iterator<Item = &Address> {
+        self.egress.iter().filter(move |egress| egress.uses.contains(&purpose)).map(|egress| &egress.address)
     }
 }
 
@@ -128,6 +133,11 @@ impl Station {
     /// Where a card goes after `result`, given how often it has been sent back from here.
     pub fn route(&self, result: VisitResult, traversals: u32) -> Option<&Edge> {
         self.edges.iter().find(|edge| edge.on == result && edge.traversals_max.is_none_or(|max| traversals < max))
+    }
+
+    /// Where a rejected card goes back to.
+    pub fn rework_target(&self) -> Option<&StationId> {
+        self.edges.iter().find(|edge| edge.traversals_max.is_some())?.to.station()
     }
 
     pub fn onward(&self) -> &Target {
@@ -244,13 +254,18 @@ pub enum FanIn {
 
 #[derive(Debug)]
 pub struct Egress {
-    /// The kind of channel, which only its adapter interprets.
-    pub kind: String,
-    pub target: String,
+    pub address: Address,
     pub uses: Vec<Purpose>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+/// Where messages go. Only the adapter for that kind of channel interprets it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, serde::Deserialize)]
+pub struct Address {
+    pub kind: String,
+    pub target: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
 #[strum(serialize_all = "snake_case")]
 pub enum Purpose {
     Status,

@@ -1,5 +1,6 @@
 //! Everything that a flow was compiled from, in a form that can be stored and compiled again.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read};
@@ -21,9 +22,9 @@ pub struct Source {
 }
 
 /// Text as editors save it: UTF-8, or whatever a byte-order mark announces.
-pub fn decode_text(bytes: &[u8]) -> io::Result<String> {
+pub fn decode_text(bytes: &[u8]) -> io::Result<Cow<'_, str>> {
     match encoding_rs::UTF_8.decode(bytes) {
-        (text, _, false) => Ok(text.into_owned()),
+        (text, _, false) => Ok(text),
         (_, _, true) => Err(io::Error::new(io::ErrorKind::InvalidData, "it is not UTF-8 text; save it as UTF-8")),
     }
 }

@@ -1,1 +1,46 @@
+//! Everything that outlives a process: the home directory, its locks, the state database and the journal.
+//!
+//! All SQL is here, behind whole operations on [`Tx`].
 
+mod cards;
+mod columns;
+mod database;
+mod events;
+mod flows;
+mod home;
+mod ids;
+mod journal;
+mod lock;
+mod outbox;
+mod passes;
+mod runs;
+
+pub use cards::{Assignment, Card, Checkpoint, Claim, IntentState, Record, Standing, State};
+pub use columns::Packed;
+pub use database::{Store, StoreError, Tx};
+pub use events::{EventRow, NewEvent, SpawnState};
+pub use flows::{ServedFlow, SourceHash};
+pub use home::{Home, RunDir};
+pub use ids::{CardId, EventId, RunId};
+pub use journal::{Entry, Journal};
+pub use lock::ProcessLock;
+pub use outbox::{Message, NewMessage, Posted, SendState};
+pub use passes::{CoveredEvent, PassKey, PassRow};
+pub use runs::{Fence, NewRun, Outcome, Request, Run, RunSeq};
+
+/// Unix time in milliseconds, the only kind of time that is stored.
+pub type Millis = i64;
+
+pub fn now() -> Millis {
+    millis(std::time::UNIX_EPOCH.elapsed().unwrap_or_default())
+}
+
+pub fn millis(duration: std::time::Duration) -> Millis {
+    // Half the range, so that adding it to the present cannot overflow.
+    Millis::try_from(duration.as_millis()).unwrap_or(Millis::MAX).min(Millis::MAX / 2)
+}
+
+/// Zero once `moment` has passed.
+pub fn time_until(moment: Millis) -> std::time::Duration {
+    std::time::Duration::from_millis(u64::try_from(moment - now()).unwrap_or(0))
+}

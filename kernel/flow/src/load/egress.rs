@@ -2,7 +2,7 @@
 
 use super::Context;
 use crate::cursor::Cursor;
-use crate::model::{Egress, Purpose};
+use crate::model::{Address, Egress, Purpose};
 use crate::problem::Code;
 
 const PURPOSES: [(&str, Purpose); 4] = [
@@ -23,14 +23,11 @@ pub(super) fn read(items: Vec<Cursor>, context: &Context) -> Vec<Egress> {
             let fix = "name the channel in quotes, as in `target: \"#builds\"`; an unquoted `#` starts a comment";
             return at.fail(Code::MissingKey, "`target` is missing", fix);
         };
-        Some((target.text()?.to_owned(), kind?, uses))
+        Some((Address { target: target.text()?.to_owned(), kind: kind? }, uses))
     };
-    let entries: Vec<(String, String, Option<Vec<Purpose>>)> = items.into_iter().filter_map(entry).collect();
-    let named: Vec<Purpose> = entries.iter().filter_map(|entry| entry.2.clone()).flatten().collect();
+    let entries: Vec<(Address, Option<Vec<Purpose>>)> = items.into_iter().filter_map(entry).collect();
+    let named: Vec<Purpose> = entries.iter().filter_map(|entry| entry.1.clone()).flatten().collect();
     let rest: Vec<Purpose> =
         PURPOSES.iter().map(|purpose| purpose.1).filter(|purpose| !named.contains(purpose)).collect();
-    entries
-        .into_iter()
-        .map(|(target, kind, uses)| Egress { kind, target, uses: uses.unwrap_or(rest.clone()) })
-        .collect()
+    entries.into_iter().map(|(address, uses)| Egress { address, uses: uses.unwrap_or(rest.clone()) }).collect()
 }

@@ -1,0 +1,151 @@
+CREATE TABLE flow_sources (
+    hash TEXT PRIMARY KEY,
+    source TEXT NOT NULL
+);
+
+CREATE TABLE served_flows (
+    name TEXT PRIMARY KEY,
+    source_hash TEXT NOT NULL,
+    alert_channel TEXT
+);
+
+CREATE TABLE runs (
+    seq INTEGER PRIMARY KEY,
+    id TEXT NOT NULL UNIQUE,
+    flow TEXT NOT NULL,
+    managed BOOLEAN NOT NULL,
+    run_key TEXT,
+    in_place_root TEXT,
+    workspace TEXT,
+    created_at BIGINT NOT NULL,
+    passes INTEGER NOT NULL DEFAULT 0,
+    pass_open BOOLEAN NOT NULL DEFAULT FALSE,
+    driven_ms BIGINT NOT NULL DEFAULT 0,
+    outcome TEXT,
+    reason TEXT,
+    due_at BIGINT,
+    fence BIGINT NOT NULL DEFAULT 0,
+    lease_until BIGINT,
+    request TEXT,
+    failures INTEGER NOT NULL DEFAULT 0
+);
+CREATE INDEX runs_due ON runs (flow, due_at) WHERE due_at IS NOT NULL;
+CREATE INDEX runs_leased ON runs (lease_until) WHERE lease_until IS NOT NULL;
+
+CREATE TABLE ingress_events (
+    seq INTEGER PRIMARY KEY,
+    flow TEXT NOT NULL,
+    event_id TEXT NOT NULL,
+    run BIGINT NOT NULL,
+    received_at BIGINT NOT NULL,
+    spawn_state TEXT NOT NULL,
+    waiting BOOLEAN NOT NULL,
+    error TEXT,
+    UNIQUE (event_id, flow)
+);
+CREATE INDEX ingress_events_waiting ON ingress_events (run) WHERE waiting;
+
+CREATE TABLE event_payloads (
+    event INTEGER PRIMARY KEY,
+    substrate BLOB NOT NULL
+);
+
+CREATE TABLE passes (
+    run BIGINT NOT NULL,
+    pass INTEGER NOT NULL,
+    source_hash TEXT NOT NULL,
+    started_at BIGINT NOT NULL,
+    ended_at BIGINT,
+    outcome TEXT,
+    PRIMARY KEY (run, pass)
+);
+
+CREATE TABLE pass_inputs (
+    run BIGINT NOT NULL,
+    pass INTEGER NOT NULL,
+    input BLOB NOT NULL,
+    PRIMARY KEY (run, pass)
+);
+
+CREATE TABLE run_pass_events (
+    run BIGINT NOT NULL,
+    event_id TEXT NOT NULL,
+    pass INTEGER NOT NULL,
+    position BIGINT NOT NULL,
+    event BIGINT,
+    PRIMARY KEY (run, event_id)
+);
+CREATE INDEX run_pass_events_in_order ON run_pass_events (run, pass, position);
+
+CREATE TABLE cards (
+    run BIGINT NOT NULL,
+    pass INTEGER NOT NULL,
+    position INTEGER NOT NULL,
+    id TEXT NOT NULL,
+    station TEXT NOT NULL,
+    state TEXT NOT NULL,
+    attempt INTEGER NOT NULL,
+    rework_count INTEGER NOT NULL,
+    release_at BIGINT NOT NULL,
+    reason TEXT,
+    assignment TEXT NOT NULL,
+    PRIMARY KEY (run, pass, position)
+);
+
+CREATE TABLE station_outputs (
+    run BIGINT NOT NULL,
+    pass INTEGER NOT NULL,
+    card INTEGER NOT NULL,
+    station TEXT NOT NULL,
+    visit INTEGER NOT NULL,
+    standing TEXT NOT NULL,
+    checkpoint TEXT,
+    rejects INTEGER NOT NULL,
+    findings TEXT NOT NULL,
+    PRIMARY KEY (run, pass, card, station)
+);
+
+CREATE TABLE active_workers (
+    run BIGINT NOT NULL,
+    slot INTEGER NOT NULL,
+    card INTEGER NOT NULL,
+    station TEXT NOT NULL,
+    PRIMARY KEY (run, slot)
+);
+
+CREATE TABLE intents (
+    run BIGINT NOT NULL,
+    idempotency_key TEXT NOT NULL,
+    state TEXT NOT NULL,
+    updated_at BIGINT NOT NULL,
+    PRIMARY KEY (run, idempotency_key)
+);
+
+CREATE TABLE outbox (
+    seq INTEGER PRIMARY KEY,
+    run BIGINT NOT NULL,
+    name TEXT NOT NULL,
+    channel_kind TEXT NOT NULL,
+    target TEXT NOT NULL,
+    purpose TEXT NOT NULL,
+    marker TEXT NOT NULL,
+    body TEXT NOT NULL,
+    revision INTEGER NOT NULL DEFAULT 1,
+    state TEXT NOT NULL DEFAULT 'pending',
+    created_at BIGINT NOT NULL,
+    next_at BIGINT,
+    claims INTEGER NOT NULL DEFAULT 0,
+    setbacks INTEGER NOT NULL DEFAULT 0,
+    deadline BIGINT NOT NULL DEFAULT 0,
+    posted TEXT,
+    error TEXT,
+    UNIQUE (run, name, channel_kind, target)
+);
+CREATE INDEX outbox_unsent ON outbox (next_at) WHERE next_at IS NOT NULL;
+
+CREATE TABLE channel_pauses (
+    channel_kind TEXT NOT NULL,
+    target TEXT NOT NULL,
+    resume_at BIGINT NOT NULL,
+    PRIMARY KEY (channel_kind, target)
+);

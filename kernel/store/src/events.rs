@@ -1,0 +1,132 @@
+//! Acknowledged events: the dedup log, and the list of what each run has still to cover.
+
+use conduit_flow::FlowName;
+use rusqlite::{Row, params};
+
+use crate::Millis;
+use crate::columns::{Columns, Packed};
+use crate::database::{Result, StoreError, Tx};
+use crate::ids::{EventId, RunId};
+use crate::runs::RunSeq;
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString, strum::IntoStaticStr, serde::Serialize,
+)]
+#[strum(serialize_all = "snake_case")]
+#[serde(rename_all = "snake_case")]
+pub enum SpawnState {
+    Accepted,
+    /// Will be covered by a pass that another event asked for, or that follows the one in flight.
+    Coalesced,
+    /// A pass has covered it.
+    Spawned,
+    /// No kernel could be started for it.
+    Failed,
+    Refused,
+    /// Dropped on request before any pass covered it.
+    Cancelled,
+    /// It matched `cancel_when`.
+    Applied,
+}
+
+impl SpawnState {
+    /// Whether the run's next pass covers an event in this state.
+    pub fn waits(self) -> bool {
+        matches!(self, SpawnState::Accepted | SpawnState::Coalesced | SpawnState::Failed)
+    }
+}
+
+pub struct NewEvent {
+    pub flow: FlowName,
+    pub id: EventId,
+    pub received_at: Millis,
+    pub substrate: Packed,
+}
+
+#[derive(Debug, serde::Serialize)]
+pub struct EventRow {
+    #[serde(skip)]
+    seq: i64,
+    pub event_id: EventId,
+    pub flow: FlowName,
+    pub spawn_state: SpawnState,
+    pub run_id: RunId,
+    #[serde(skip)]
+    pub run: RunSeq,
+    pub received_at: Millis,
+    pub error: Option<String>,
+}
+
+macro_rules! select_events {
+    ($rest:literal) => {
+        concat!(
+            "SELECT e.seq, e.event_id, e.flow, e.spawn_state, r.id, e.run, e.received_at, e.error
+             FROM ingress_events e JOIN runs r ON r.seq = e.run ",
+            $rest
+        )
+    };
+}
+
+fn read_event(row: &Row) -> rusqlite::Result<EventRow> {
+    Ok(EventRow {
+        seq: row.get(0)?,
+        event_id: row.parsed(1)?,
+        flow: row.parsed(2)?,
+        spawn_state: row.parsed(3)?,
+        run_id: row.parsed(4)?,
+        run: RunSeq(row.get(5)?),
+        received_at: row.get(6)?,
+        error: row.get(7)?,
+    })
+}
+
+impl Tx<'_> {
+    pub fn event_insert(&self, event: &NewEvent, run: RunSeq, state: SpawnState, error: Option<&str>) -> Result<()> {
+        let name: &str = state.into();
+        let seq = self.insert(
+            "INSERT INTO ingress_events (flow, event_id, run, received_at, spawn_state, waiting, error)
+             VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)",
+            params![event.flow.as_str(), event.id.as_str(), run.0, event.received_at, name, state.waits(), error],
+        )?;
+        self.change("INSERT INTO event_payloads VALUES (?1, ?2)", params![seq, event.substrate.0]).map(drop)
+    }
+
+    pub fn event_find(&self, flow: &FlowName, id: &EventId) -> Result<Option<EventRow>> {
+        self.first(select_events!("WHERE e.event_id = ?1 AND e.flow = ?2"), [id.as_str(), flow.as_str()], read_event)
+    }
+
+    /// One for each flow that received the id.
+    pub fn events_named(&self, id: &EventId) -> Result<Vec<EventRow>> {
+        self.all(select_events!("WHERE e.event_id = ?1 ORDER BY e.seq"), [id.as_str()], read_event)
+    }
+
+    pub fn event_payload(&self, event: &EventRow) -> Result<Packed> {
+        self.one("SELECT substrate FROM event_payloads WHERE event = ?1", [event.seq], |row| row.get(0).map(Packed))
+    }
+
+    pub fn event_mark(&self, event: &EventRow, state: SpawnState) -> Result<()> {
+        let sql = "UPDATE ingress_events SET spawn_state = ?2, waiting = ?3, error = NULL WHERE seq = ?1";
+        self.change(sql, params![event.seq, state.to_string(), state.waits()]).map(drop)
+    }
+
+    pub fn events_are_waiting(&self, run: RunSeq) -> Result<bool> {
+        let sql = "SELECT EXISTS (SELECT 1 FROM ingress_events WHERE run = ?1 AND waiting)";
+        self.one(sql, [run.0], |row| row.get(0))
+    }
+
+    /// Returns how many events were waiting.
+    pub fn events_mark_waiting(&self, run: RunSeq, state: SpawnState, error: Option<&str>) -> Result<usize> {
+        let sql = "UPDATE ingress_events SET spawn_state = ?2, waiting = ?3, error = ?4 WHERE run = ?1 AND waiting";
+        self.change(sql, params![run.0, state.to_string(), state.waits(), error])
+    }
+
+    /// The last `limit` events, oldest first.
+    pub fn events_each<E: From<StoreError>>(
+        &self,
+        limit: u32,
+        visit: impl FnMut(EventRow) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let sql = select_events!("WHERE e.seq > (SELECT max(seq) FROM ingress_events) - ?1 ORDER BY e.seq");
+        self.each(sql, [limit], read_event, visit)
+    }
+}

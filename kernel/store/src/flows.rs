@@ -1,0 +1,44 @@
+//! Flow sources by hash, and which of them the listener serves under each name.
+
+use conduit_flow::{Address, FlowName, Source, sha256_hex};
+use rusqlite::params;
+
+use crate::columns::{Columns, to_json};
+use crate::database::{Result, Tx};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SourceHash(pub(crate) String);
+
+pub struct ServedFlow {
+    pub source: SourceHash,
+    /// Where alerts go if the flow names no channel for them.
+    pub alert_channel: Option<Address>,
+}
+
+impl Tx<'_> {
+    pub fn source_put(&self, source: &Source) -> Result<SourceHash> {
+        let text = to_json(source)?;
+        let hash = sha256_hex(&text);
+        self.change("INSERT INTO flow_sources VALUES (?1, ?2) ON CONFLICT DO NOTHING", params![hash, text])?;
+        Ok(SourceHash(hash))
+    }
+
+    pub fn source_get(&self, hash: &SourceHash) -> Result<Source> {
+        self.one("SELECT source FROM flow_sources WHERE hash = ?1", [&hash.0], |row| row.json(0))
+    }
+
+    pub fn flow_serve(&self, name: &FlowName, source: &Source, alert_channel: Option<&Address>) -> Result<()> {
+        self.change(
+            "INSERT INTO served_flows VALUES (?1, ?2, ?3)
+             ON CONFLICT (name) DO UPDATE SET source_hash = ?2, alert_channel = ?3",
+            params![name.as_str(), self.source_put(source)?.0, to_json(&alert_channel)?],
+        )
+        .map(drop)
+    }
+
+    pub fn flow_served(&self, name: &FlowName) -> Result<Option<ServedFlow>> {
+        self.first("SELECT source_hash, alert_channel FROM served_flows WHERE name = ?1", [name.as_str()], |row| {
+            Ok(ServedFlow { source: SourceHash(row.get(0)?), alert_channel: row.json(1)? })
+        })
+    }
+}
