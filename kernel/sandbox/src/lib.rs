@@ -1,1 +1,29 @@
+//! Runs a command confined, and leaves none of its processes behind.
+//!
+//! Each worker slot has a *keeper*: a small process that adopts whatever its commands orphan, and that kills it all when
+//! the command ends or the kernel's end of its socket closes. Process groups and parent-death signals alone would miss
+//! a grandchild that calls `setsid`.
 
+mod client;
+mod confine;
+mod keeper;
+mod output;
+mod processes;
+mod protocol;
+
+pub use client::{Keeper, StopHandle};
+pub use confine::{Unconfinable, check_host};
+pub use keeper::serve;
+pub use output::STDOUT_BYTES_MAX;
+pub use processes::kill_marked;
+pub use protocol::{Exit, Finished, Job, Policy, Stdout};
+
+/// The argument on which the binary must call [`serve`].
+pub const KEEPER_ARGUMENT: &str = "keeper";
+
+/// This very program, even if the file that it was started from has since been replaced.
+pub fn own_program() -> std::process::Command {
+    let mut command = std::process::Command::new("/proc/self/exe");
+    std::os::unix::process::CommandExt::arg0(&mut command, "conduit");
+    command
+}

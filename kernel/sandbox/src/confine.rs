@@ -1,0 +1,117 @@
+//! Landlock for files and seccomp for the network. Neither needs a namespace, so both work under a hardened unit.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+
+use landlock::{
+    ABI, AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, Ruleset, RulesetAttr, RulesetCreated,
+    RulesetCreatedAttr, RulesetError,
+};
+use rustix::fs::{FileType, Mode, OFlags};
+use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
+};
+
+use crate::protocol::Policy;
+
+/// The first level that governs truncation.
+const LEVEL: ABI = ABI::V3;
+
+const WRITABLE_DEVICES: &[&str] =
+    &["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty", "/dev/ptmx", "/dev/pts"];
+
+/// With any of these, root could read the service's secrets from `/proc/<pid>/environ` in spite of Landlock.
+const SNOOPING_CAPABILITIES: [CapabilitySet; 3] =
+    [CapabilitySet::SYS_ADMIN, CapabilitySet::SYS_PTRACE, CapabilitySet::PERFMON];
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "this host cannot confine commands: it needs Linux 6.2 or later with Landlock enabled. \
+     To run them with all of Conduit's own rights instead, set `security.unconfined: true` in the flow"
+)]
+pub struct Unconfinable(#[from] RulesetError);
+
+pub fn check_host() -> Result<(), Unconfinable> {
+    Ok(empty_ruleset().map(drop)?)
+}
+
+fn governed() -> BitFlags<AccessFs> {
+    AccessFs::from_write(LEVEL) | AccessFs::ReadFile
+}
+
+fn empty_ruleset() -> Result<RulesetCreated, RulesetError> {
+    Ruleset::default().set_compatibility(CompatLevel::HardRequirement).handle_access(governed())?.create()
+}
+
+pub(crate) fn ruleset(policy: &Policy) -> io::Result<RulesetCreated> {
+    let mut rules = empty_ruleset().map_err(|error| io::Error::other(Unconfinable(error)))?;
+    let read = BitFlags::from(AccessFs::ReadFile);
+    let write = governed() & !(AccessFs::MakeChar | AccessFs::MakeBlock);
+
+    // Landlock cannot deny, so a directory is hidden by granting all that stands beside it and its ancestors.
+    for (kept_out, parent) in policy.hidden.ancestors().zip(policy.hidden.ancestors().skip(1)) {
+        let siblings = fs::read_dir(parent).into_iter().flatten().flatten();
+        // A link may lead into the hidden directory, and what else it may lead to is granted in its own right.
+        for entry in siblings.filter(|entry| entry.file_type().is_ok_and(|kind| !kind.is_symlink())) {
+            if entry.path() != kept_out {
+                // It may have vanished meanwhile.
+                let _ = grant(&mut rules, &entry.path(), read, OFlags::NOFOLLOW);
+            }
+        }
+    }
+    for device in WRITABLE_DEVICES {
+        // Containers lack some.
+        let _ = grant(&mut rules, Path::new(device), read | AccessFs::WriteFile | AccessFs::Truncate, OFlags::empty());
+    }
+    let listed =
+        policy.readable.iter().map(|path| (path, read)).chain(policy.writable.iter().map(|path| (path, write)));
+    for (path, access) in listed {
+        grant(&mut rules, path, access, OFlags::empty())
+            .map_err(|error| io::Error::other(format!("cannot grant access to {}: {error}", path.display())))?;
+    }
+    Ok(rules)
+}
+
+fn grant(rules: &mut RulesetCreated, path: &Path, access: BitFlags<AccessFs>, flags: OFlags) -> io::Result<()> {
+    let handle = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC | flags, Mode::empty())?;
+    let is_dir = FileType::from_raw_mode(rustix::fs::fstat(&handle)?.st_mode).is_dir();
+    let access = if is_dir { access } else { access & AccessFs::from_file(LEVEL) };
+    rules.add_rule(PathBeneath::new(handle, access)).map(drop).map_err(io::Error::other)
+}
+
+/// Allows Unix sockets only. io_uring is refused because it can open sockets without the system call.
+pub(crate) fn no_network() -> io::Result<BpfProgram> {
+    /// On x86-64, the same calls can also be made under their x32 numbers.
+    const X32_BIT: i64 = 0x4000_0000;
+    let build = || {
+        let not_unix = SeccompCondition::new(0, SeccompCmpArgLen::Dword, SeccompCmpOp::Ne, libc::AF_UNIX as u64)?;
+        let calls = [(libc::SYS_socket, vec![SeccompRule::new(vec![not_unix])?]), (libc::SYS_io_uring_setup, vec![])];
+        let rules: BTreeMap<_, _> =
+            calls.into_iter().flat_map(|(call, rules)| [(call | X32_BIT, rules.clone()), (call, rules)]).collect();
+        let refuse = SeccompAction::Errno(libc::EACCES as u32);
+        SeccompFilter::new(rules, SeccompAction::Allow, refuse, std::env::consts::ARCH.try_into()?)?.try_into()
+    };
+    build().map_err(|error: seccompiler::BackendError| io::Error::other(error))
+}
+
+/// Must be called only in a process with one thread.
+#[expect(unsafe_code, reason = "restrictions have to be applied between fork and exec")]
+pub(crate) fn apply(command: &mut Command, mut files: Option<RulesetCreated>, network: Option<BpfProgram>) {
+    let restrict = move || {
+        if let Some(rules) = files.take() {
+            for capability in SNOOPING_CAPABILITIES {
+                // Refused to an ordinary user, who has none of them.
+                let _ = remove_capability_from_bounding_set(capability);
+            }
+            rules.restrict_self().map_err(io::Error::other)?;
+        }
+        network.as_deref().map_or(Ok(()), seccompiler::apply_filter).map_err(io::Error::other)
+    };
+    // SAFETY: the keeper has one thread, so no lock can be held at the fork and the child may run any code.
+    unsafe { command.pre_exec(restrict) };
+}

@@ -1,0 +1,140 @@
+//! The keeper process.
+
+use std::fs::File;
+use std::io::{self, BufReader, PipeReader, Read};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use landlock::RulesetCreated;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions, kill_process_group, pidfd_open, setsid, wait};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+
+use crate::confine;
+use crate::output::{Output, Stream};
+use crate::processes::{adopt_orphans, kill_children};
+use crate::protocol::{self, Exit, Finished, Job, Policy};
+
+/// How long an orphan that has ended may stay a zombie.
+const REAP_INTERVAL: Duration = Duration::from_millis(250);
+
+/// Runs the jobs that arrive on standard input, which is a socket, until it closes.
+pub fn serve() -> io::Result<()> {
+    adopt_orphans()?;
+    // Without a terminal, no command can prompt on it or type into it.
+    setsid()?;
+    for signal in [SIGHUP, SIGINT, SIGTERM] {
+        // The keeper has to outlive its kernel. A handler, unlike ignoring, is not inherited by commands.
+        signal_hook::flag::register(signal, Arc::default())?;
+    }
+    let kernel = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let mut keeper = Keeper { kernel: &kernel, rules: None, buffer: vec![0; 64 << 10] };
+    while let Some(job) = protocol::receive(BufReader::new(&kernel))? {
+        let finished = keeper.run(&job).unwrap_or_else(|error| Finished::silent(Exit::NotStarted(error.to_string())));
+        protocol::send(&kernel, &finished)?;
+    }
+    Ok(())
+}
+
+struct Keeper<'a> {
+    kernel: &'a UnixStream,
+    /// Building a ruleset lists several directories, and a run's commands share one.
+    rules: Option<(Policy, RulesetCreated)>,
+    buffer: Vec<u8>,
+}
+
+type Pipes = Vec<(Stream, PipeReader)>;
+
+impl Keeper<'_> {
+    /// An error means that the command never started.
+    fn run(&mut self, job: &Job) -> io::Result<Finished> {
+        let tree_lock = File::open(&job.tree_lock)?;
+        tree_lock.lock_shared()?;
+        // If the kernel is still there now, its successor will wait for the lock.
+        if ready(&[self.kernel.as_fd()], Duration::ZERO)?[0] {
+            return Ok(Finished::silent(Exit::Stopped));
+        }
+        let (leader, mut pipes) = self.spawn(job)?;
+        let mut output = Output::new(job);
+        let exit = self.watch(leader, job.timeout, &mut pipes, &mut output);
+
+        if !matches!(wait(WaitOptions::NOHANG), Err(Errno::CHILD)) {
+            // The group goes at one stroke, so a process that keeps forking cannot outrun the search for the rest.
+            let _ = kill_process_group(leader, Signal::KILL);
+            kill_children(&[]);
+        }
+        while let Ok(readable) = ready(&pipes.iter().map(|(_, pipe)| pipe.as_fd()).collect::<Vec<_>>(), Duration::ZERO)
+            && readable.contains(&true)
+        {
+            self.read(&mut pipes, &readable, &mut output);
+        }
+        Ok(output.finish(exit.unwrap_or_else(|error| Exit::Lost(error.to_string()))))
+    }
+
+    fn spawn(&mut self, job: &Job) -> io::Result<(Pid, Pipes)> {
+        let ((out, out_writer), (err, err_writer)) = (io::pipe()?, io::pipe()?);
+        let mut command = Command::new(&job.program);
+        command.args(&job.args).current_dir(&job.cwd).env_clear().envs(&job.env).process_group(0);
+        command.stdin(Stdio::null()).stdout(out_writer).stderr(err_writer);
+        let files = job.policy.as_ref().map(|policy| self.ruleset(policy)).transpose()?;
+        confine::apply(&mut command, files, (!job.network).then(confine::no_network).transpose()?);
+        Ok((Pid::from_child(&command.spawn()?), vec![(Stream::Out, out), (Stream::Err, err)]))
+    }
+
+    fn ruleset(&mut self, policy: &Policy) -> io::Result<RulesetCreated> {
+        match &self.rules {
+            Some((built_for, rules)) if built_for == policy => rules.try_clone(),
+            _ => self.rules.insert((policy.clone(), confine::ruleset(policy)?)).1.try_clone(),
+        }
+    }
+
+    fn watch(&mut self, leader: Pid, timeout: Duration, pipes: &mut Pipes, output: &mut Output) -> io::Result<Exit> {
+        let (started, process) = (Instant::now(), pidfd_open(leader, PidfdFlags::empty())?);
+        loop {
+            let mut watched = vec![self.kernel.as_fd(), process.as_fd()];
+            watched.extend(pipes.iter().map(|(_, pipe)| pipe.as_fd()));
+            let readable = ready(&watched, timeout.saturating_sub(started.elapsed()).min(REAP_INTERVAL))?;
+            self.read(pipes, &readable[2..], output);
+            while let Some((pid, status)) = wait(WaitOptions::NOHANG)? {
+                if pid == leader {
+                    let signal = || Exit::Signal(status.terminating_signal().unwrap_or_default());
+                    return Ok(status.exit_status().map_or_else(signal, Exit::Code));
+                }
+            }
+            if readable[0] {
+                return Ok(Exit::Stopped);
+            }
+            if started.elapsed() >= timeout {
+                return Ok(Exit::TimedOut);
+            }
+        }
+    }
+
+    /// Reads once from each pipe that is `readable`, and drops those that have ended.
+    fn read(&mut self, pipes: &mut Pipes, readable: &[bool], output: &mut Output) {
+        let mut readable = readable.iter();
+        pipes.retain_mut(|(stream, pipe)| {
+            if readable.next() != Some(&true) {
+                return true;
+            }
+            let count = pipe.read(&mut self.buffer).unwrap_or(0);
+            if count > 0 {
+                output.take(*stream, &self.buffer[..count]);
+            }
+            count > 0
+        });
+    }
+}
+
+/// Which of `sources` can be read, or have closed, within `patience`.
+fn ready(sources: &[impl AsFd], patience: Duration) -> io::Result<Vec<bool>> {
+    let patience = Timespec::try_from(patience).map_err(io::Error::other)?;
+    let mut polled: Vec<PollFd> = sources.iter().map(|source| PollFd::new(source, PollFlags::IN)).collect();
+    retry_on_intr(|| poll(&mut polled, Some(&patience)))?;
+    Ok(polled.iter().map(|source| !source.revents().is_empty()).collect())
+}
