@@ -1,1 +1,35 @@
+//! Drives runs, and holds the operations on them that every front end shares.
+//!
+//! The core is free of processes, files and clocks: [`planner`] decides, [`moves`] changes the [`board`], and [`pass`]
+//! stores each step in one transaction. [`driver`] and what it calls connect that core to the machine.
 
+mod admit;
+mod announce;
+mod attach;
+mod board;
+pub mod control;
+mod driver;
+mod environment;
+mod error;
+mod input;
+mod lease;
+mod moves;
+mod pass;
+mod planner;
+pub mod report;
+#[cfg(test)]
+mod simulation;
+mod site;
+mod slots;
+mod station;
+mod verify;
+mod visit;
+mod workspace;
+
+pub use admit::{Admission, Admitted, Arrival, Subject, admit};
+pub use announce::LOG_CHANNEL;
+pub use attach::{Launch, Start};
+pub use driver::{Driven, Kernel};
+pub use environment::Environment;
+pub use error::{EngineError, Refusal};
+pub use site::check_flow;

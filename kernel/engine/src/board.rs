@@ -1,0 +1,183 @@
+//! One pass's cards in memory, indexed so that planning a step does not look at every card.
+//!
+//! A run has one driver, and only it writes cards, so this is read once and written through.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use conduit_flow::StationId;
+use conduit_store::{Card, CardId, Entry, Millis, PassKey, Record, Run, State, StoreError, Tx};
+
+pub(crate) type Position = u32;
+pub(crate) const ROOT: Position = 0;
+
+pub(crate) struct Board {
+    pub key: PassKey,
+    cards: Vec<Card>,
+    positions: HashMap<CardId, Position>,
+    dependencies: Vec<Vec<Position>>,
+    dependents: Vec<Vec<Position>>,
+    /// By station, soonest release first.
+    pub ready: BTreeMap<StationId, BTreeSet<(Millis, Position)>>,
+    pub working: BTreeSet<Position>,
+    pub held: BTreeSet<Position>,
+    /// Waiting cards whose dependencies are all done.
+    pub unblocked: BTreeSet<Position>,
+    /// Waiting cards, each with a dependency that was scrapped.
+    pub orphaned: BTreeMap<Position, Position>,
+    changed_cards: BTreeSet<Position>,
+    changed_records: BTreeSet<(Position, StationId)>,
+    /// For the journal, once the step has been stored.
+    pub notes: Vec<Entry>,
+}
+
+impl Board {
+    /// Of the run's latest pass.
+    pub fn load(tx: &Tx, run: &Run) -> Result<Self, StoreError> {
+        let key = run.latest_pass();
+        let cards = tx.cards_of(key)?;
+        let mut board = Self {
+            key,
+            positions: cards.iter().map(|card| (card.id.clone(), card.position)).collect(),
+            cards,
+            dependencies: Vec::new(),
+            dependents: Vec::new(),
+            ready: BTreeMap::new(),
+            working: BTreeSet::new(),
+            held: BTreeSet::new(),
+            unblocked: BTreeSet::new(),
+            orphaned: BTreeMap::new(),
+            changed_cards: BTreeSet::new(),
+            changed_records: BTreeSet::new(),
+            notes: Vec::new(),
+        };
+        board.reindex();
+        Ok(board)
+    }
+
+    pub fn card(&self, position: Position) -> &Card {
+        &self.cards[position as usize]
+    }
+
+    pub fn cards(&self) -> &[Card] {
+        &self.cards
+    }
+
+    pub fn find(&self, id: &CardId) -> Option<&Card> {
+        self.positions.get(id).map(|position| self.card(*position))
+    }
+
+    pub fn children_of<'a>(&'a self, origin: &'a StationId) -> impl Iterator<Item = &'a Card> {
+        self.cards.iter().filter(move |card| card.assignment.origin.as_ref() == Some(origin))
+    }
+
+    pub fn positions_where(&self, wanted: impl Fn(&Card) -> bool) -> Vec<Position> {
+        self.cards.iter().filter(|card| wanted(card)).map(|card| card.position).collect()
+    }
+
+    pub fn update(&mut self, position: Position, change: impl FnOnce(&mut Card)) {
+        self.unfile(position);
+        let card = &mut self.cards[position as usize];
+        let was_finished = card.state.is_finished();
+        change(card);
+        if was_finished || card.state.is_finished() {
+            for dependent in self.dependents[position as usize].clone() {
+                self.unfile(dependent);
+                self.file(dependent);
+            }
+        }
+        self.file(position);
+        self.changed_cards.insert(position);
+    }
+
+    pub fn record_mut(&mut self, position: Position, station: &StationId) -> &mut Record {
+        self.changed_records.insert((position, station.clone()));
+        self.cards[position as usize].records.entry(station.clone()).or_default()
+    }
+
+    /// Adds cards, or replaces all but the history of those whose id is known.
+    pub fn put_all(&mut self, cards: impl IntoIterator<Item = Card>) {
+        for card in cards {
+            let next = self.cards.len() as Position;
+            let position = *self.positions.entry(card.id.clone()).or_insert(next);
+            match self.cards.get_mut(position as usize) {
+                Some(known) => *known = Card { position, records: std::mem::take(&mut known.records), ..card },
+                None => self.cards.push(Card { position, ..card }),
+            }
+            self.changed_cards.insert(position);
+        }
+        self.reindex();
+    }
+
+    pub fn note(&mut self, now: Millis, kind: &str, position: Option<Position>, detail: impl Into<String>) {
+        let card = position.map(|position| self.card(position));
+        self.notes.push(Entry {
+            at: now,
+            pass: self.key.number,
+            kind: kind.to_owned(),
+            card: card.map(|card| card.id.clone()),
+            station: card.map(|card| card.station.clone()),
+            visit: card.and_then(Card::record).map(|record| record.visit),
+            attempt: card.map(|card| card.attempt),
+            detail: detail.into(),
+        });
+    }
+
+    /// Returns whether anything had changed.
+    pub fn save(&mut self, tx: &Tx) -> Result<bool, StoreError> {
+        let changed = !self.changed_cards.is_empty();
+        for position in std::mem::take(&mut self.changed_cards) {
+            tx.card_save(self.key, self.card(position))?;
+        }
+        for (position, station) in std::mem::take(&mut self.changed_records) {
+            tx.record_save(self.key, position, &station, &self.card(position).records[&station])?;
+        }
+        Ok(changed)
+    }
+
+    fn reindex(&mut self) {
+        let resolve =
+            |card: &Card| card.assignment.depends_on.iter().filter_map(|id| self.positions.get(id)).copied().collect();
+        self.dependencies = self.cards.iter().map(resolve).collect();
+        self.dependents = vec![Vec::new(); self.cards.len()];
+        (self.ready, self.working, self.held, self.unblocked, self.orphaned) = Default::default();
+        for position in 0..self.cards.len() as Position {
+            for needed in &self.dependencies[position as usize] {
+                self.dependents[*needed as usize].push(position);
+            }
+            self.file(position);
+        }
+    }
+
+    fn file(&mut self, position: Position) {
+        let card = &self.cards[position as usize];
+        match card.state {
+            State::Ready => _ = self.ready.entry(card.station.clone()).or_default().insert((card.release_at, position)),
+            State::Working => _ = self.working.insert(position),
+            State::Held | State::Escalated => _ = self.held.insert(position),
+            State::Waiting => {
+                let needed = &self.dependencies[position as usize];
+                let state = |needed: &Position| self.cards[*needed as usize].state;
+                if let Some(scrapped) = needed.iter().find(|needed| state(needed) == State::Scrapped) {
+                    self.orphaned.insert(position, *scrapped);
+                } else if needed.iter().all(|needed| state(needed) == State::Complete) {
+                    self.unblocked.insert(position);
+                }
+            }
+            State::AwaitingChildren | State::Complete | State::Scrapped => {}
+        }
+    }
+
+    fn unfile(&mut self, position: Position) {
+        let card = &self.cards[position as usize];
+        if let Some(queue) = self.ready.get_mut(&card.station) {
+            queue.remove(&(card.release_at, position));
+            if queue.is_empty() {
+                self.ready.remove(&card.station);
+            }
+        }
+        self.working.remove(&position);
+        self.held.remove(&position);
+        self.unblocked.remove(&position);
+        self.orphaned.remove(&position);
+    }
+}

@@ -1,0 +1,161 @@
+//! Asking things of a run from outside its driver. Each operation is one transaction; the caller then wakes whoever
+//! has to act on it.
+
+use std::time::Duration;
+
+use conduit_flow::Flow;
+use conduit_store::{EventRow, Millis, NewEvent, Outcome, PassKey, Request, Run, RunId, SpawnState, State, Tx, millis};
+
+use crate::admit::{Admission, Arrival, Subject, admit, drop_waiting};
+use crate::announce::Announcer;
+use crate::board::{Board, ROOT};
+use crate::error::{EngineError, Refusal, Result};
+use crate::moves::releasable;
+
+pub fn find_run(tx: &Tx, id: &RunId) -> Result<Run> {
+    tx.run_find(id)?.ok_or_else(|| EngineError::UnknownRun(id.clone()))
+}
+
+/// The flow that the run's latest pass is bound to.
+pub fn pinned_flow(tx: &Tx, run: &Run) -> Result<Flow> {
+    if run.passes == 0 {
+        return Err(Refusal::NotStarted(run.id.clone()).into());
+    }
+    Ok(conduit_flow::restore(tx.source_get(&tx.pass_get(run.latest_pass())?.source)?)?)
+}
+
+pub enum Cancelled {
+    /// A driver has to end the pass.
+    Requested,
+    /// No pass was under way, and this many events were waiting for one.
+    Dropped(usize),
+}
+
+/// Events that wait behind an open pass are left for the next one.
+pub fn cancel(tx: &Tx, id: &RunId, now: Millis) -> Result<Cancelled> {
+    let mut run = find_run(tx, id)?;
+    let cancelled = if run.pass_open {
+        run.ask(Request::Cancel);
+        run.mark_due(now);
+        Cancelled::Requested
+    } else {
+        Cancelled::Dropped(drop_waiting(tx, &mut run, "cancelled on request")?)
+    };
+    tx.run_save(&run)?;
+    Ok(cancelled)
+}
+
+/// Asks for the latest pass's held and scrapped cards to be released, and returns how many there are.
+pub fn retry(tx: &Tx, id: &RunId, pass: Option<u32>, rebind: Option<&Flow>, now: Millis) -> Result<usize> {
+    let mut run = find_run(tx, id)?;
+    if let Some(flow) = rebind {
+        if run.lease_until.is_some() {
+            return Err(EngineError::RunBusy(run.id));
+        }
+        tx.pass_rebind(run.latest_pass(), &tx.source_put(&flow.source)?)?;
+    }
+    let (flow, board) = (pinned_flow(tx, &run)?, Board::load(tx, &run)?);
+    let cards = releasable(&flow, &board).len();
+    // With nothing to release in the latest pass, the caller can only mean an earlier one.
+    let implied = || tx.pass_before(run.latest_pass(), false).map(|pass| pass.map(|PassKey { number, .. }| number));
+    let meant = if pass.is_none() && cards == 0 { implied()? } else { pass };
+    match meant {
+        Some(number) if number < run.passes => return Err(Refusal::LaterPass(number, run.passes).into()),
+        Some(number) if number > run.passes => return Err(Refusal::NoSuchPass(run.id, number).into()),
+        _ => {}
+    }
+    if run.request.is_some_and(|request| request != Request::Retry) {
+        return Err(Refusal::Stopping(run.id).into());
+    }
+    if cards > 0 {
+        run.ask(Request::Retry);
+        run.mark_due(now);
+        (run.failures, run.driven_ms) = (0, 0);
+        // From here on, new events wait for the pass instead of following it.
+        run.pass_open |= board.card(ROOT).state == State::Scrapped;
+        tx.run_save(&run)?;
+    }
+    Ok(cards)
+}
+
+/// Queues a stored event again, and returns the run that will cover it. With `again`, one that a pass has already
+/// covered comes back as a new event.
+pub fn replay(tx: &Tx, event: &EventRow, again: bool, now: Millis) -> Result<Run> {
+    let mut run = tx.run_get(event.run)?;
+    match event.spawn_state {
+        SpawnState::Applied => Err(Refusal::NothingToReplay(event.event_id.clone()).into()),
+        SpawnState::Spawned if !again => Err(Refusal::AlreadyCovered(event.event_id.clone()).into()),
+        SpawnState::Spawned => replay_copy(tx, event, &run, now),
+        _ => {
+            tx.event_mark(event, if run.pass_open { SpawnState::Coalesced } else { SpawnState::Accepted })?;
+            if !run.pass_open {
+                run.failures = 0;
+                run.mark_due(now);
+            }
+            tx.run_save(&run)?;
+            Ok(run)
+        }
+    }
+}
+
+fn replay_copy(tx: &Tx, event: &EventRow, run: &Run, now: Millis) -> Result<Run> {
+    let (flow, on_new_event) = (pinned_flow(tx, run)?, conduit_flow::OnNewEvent::Queue);
+    let mut arrival = Arrival {
+        event: NewEvent {
+            flow: event.flow.clone(),
+            id: event.event_id.clone(),
+            received_at: now,
+            substrate: tx.event_payload(event)?,
+        },
+        subject: run.run_key.clone().map(|key| Subject { key, max_passes: None, on_new_event, cancels: false }),
+    };
+    let mut copy = 0;
+    loop {
+        copy += 1;
+        arrival.event.id = event.event_id.replayed(copy);
+        let admitted = admit(tx, &flow, &arrival)?;
+        match admitted.admission {
+            Admission::Duplicate => {}
+            Admission::NotAppendable => return Err(Refusal::NotConcluded(run.id.clone(), run.passes).into()),
+            _ => return find_run(tx, &admitted.run_id),
+        }
+    }
+}
+
+/// How often, and how soon, a run is driven again after its kernel has died.
+#[derive(Clone, Copy)]
+pub struct Redrive {
+    /// Deaths in a row, with no station finished in between, after which the listener gives up.
+    pub cap: u32,
+    /// The wait after the second death, which then doubles. The first costs no wait.
+    pub interval: Duration,
+}
+
+/// Records that the kernel of `seen` ended without letting go. Does nothing if a driver has written since.
+pub fn kernel_died(tx: &Tx, seen: &Run, flow: &Flow, why: &str, redrive: Redrive, now: Millis) -> Result<()> {
+    let mut run = tx.run_get(seen.seq)?;
+    if (run.fence, run.lease_until) != (seen.fence, seen.lease_until) || run.due_at.is_none() {
+        return Ok(());
+    }
+    (run.failures, run.lease_until, run.reason) = (run.failures + 1, None, Some(why.to_owned()));
+    if !run.pass_open {
+        tx.events_mark_waiting(run.seq, SpawnState::Failed, Some(why))?;
+    }
+    if run.failures < redrive.cap {
+        let doublings = run.failures.checked_sub(2).map_or(0, |doublings| 1 << doublings.min(10));
+        run.due_at = Some(now + millis(redrive.interval.saturating_mul(doublings)));
+    } else {
+        (run.due_at, run.outcome) = (None, Some(Outcome::Halted));
+        let Run { id, failures, .. } = &run;
+        let announcer = Announcer { tx, run: &run, flow, now };
+        if run.pass_open {
+            let advice = format!("Go on with `conduit resume --run {id}`.");
+            announcer.alert("crashed", &format!("the run has halted after {failures} crashes: {why}\n{advice}"))?;
+            announcer.status(&Board::load(tx, &run)?)?;
+        } else {
+            let advice = "`conduit events` lists its events, and `conduit events replay` runs them again.";
+            announcer.alert("not_launched", &format!("run {id} did not start in {failures} tries: {why}\n{advice}"))?;
+        }
+    }
+    Ok(tx.run_save(&run)?)
+}

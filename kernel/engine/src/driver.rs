@@ -1,0 +1,209 @@
+//! The kernel process: connects one run's core to its lock, the clock, signals and workers.
+
+use std::fs;
+use std::sync::mpsc::{self, Receiver, Sender};
+
+use conduit_flow::WorkspaceMode;
+use conduit_store::{Home, Journal, Millis, ProcessLock, Request, Run, RunId, Store, millis, now, time_until};
+use signal_hook::iterator::Signals;
+
+use crate::attach::{Attacher, Attachment, Compiled, Launch, Start};
+use crate::control::find_run;
+use crate::environment::Environment;
+use crate::error::{EngineError, Result, failed_to};
+use crate::lease::{self, Heartbeat};
+use crate::pass::Pass;
+use crate::site::Site;
+use crate::slots::{Hands, Slots};
+use crate::station::{MARKER, Workshop};
+use crate::visit::Report;
+
+pub(crate) enum Wake {
+    Report(u32, Box<Report>),
+    /// The store may hold a request.
+    Look,
+}
+
+/// Everything here can be set up before it is known which run is to be driven.
+pub struct Kernel {
+    home: Home,
+    store: Store,
+    journal: Option<Journal>,
+    hands: Hands,
+    waker: Sender<Wake>,
+    wakes: Receiver<Wake>,
+    pub environment: Environment,
+    /// Overrides the flow's number of worker slots.
+    pub concurrency: Option<u32>,
+}
+
+pub enum Driven {
+    /// The run as its driver left it.
+    To(Run),
+    NothingToDo(Run),
+    AlreadyApplied(Run),
+}
+
+struct Attached {
+    pass: Pass,
+    /// Absent for a pass that is being stopped, which must be possible even if its workspace cannot be made.
+    site: Option<Site>,
+    seeded: bool,
+}
+
+impl Kernel {
+    pub fn new(home: Home) -> Result<Self> {
+        let (waker, wakes) = mpsc::channel();
+        let mut signals =
+            Signals::new([ProcessLock::WAKE.as_raw()]).map_err(failed_to("listen for signals in", home.path()))?;
+        let relay = waker.clone();
+        std::thread::spawn(move || signals.forever().try_for_each(|_| relay.send(Wake::Look)));
+        let (store, hands, environment) = (Store::open(&home)?, Hands::default(), Environment::default());
+        Ok(Self { home, store, journal: None, hands, waker, wakes, environment, concurrency: None })
+    }
+
+    /// Does now what would otherwise delay the first command.
+    pub fn warm_up(&mut self) {
+        self.hands.warm_up();
+    }
+
+    pub fn store(&mut self) -> &mut Store {
+        &mut self.store
+    }
+
+    /// Drives the run until it concludes or can go no further. `announced` is called when the outbox has something new.
+    pub fn drive(&mut self, id: &RunId, start: &Start, announced: &mut dyn FnMut()) -> Result<Driven> {
+        let dir = self.home.run(id);
+        if !matches!(start, Start::Launch(_) | Start::Due) {
+            self.store.read(|tx| find_run(tx, id))?;
+        }
+        fs::create_dir_all(dir.path()).map_err(failed_to("create", dir.path()))?;
+        let lock = self.lock(id)?;
+        let Attached { mut pass, site, seeded } = match self.attach(id, start)? {
+            Ok(attached) => attached,
+            Err(idle) => return Ok(idle),
+        };
+        let (relay, term) = (self.waker.clone(), lease::term(&pass.flow));
+        let on_beat = move || _ = relay.send(Wake::Look);
+        let _heartbeat = Heartbeat::start(self.home.clone(), pass.run.clone(), term, pass.driven_since, on_beat);
+        if !seeded {
+            // Nothing of an earlier driver's commands may still be running when they are tried again.
+            conduit_sandbox::kill_marked(MARKER, &dir.path().to_string_lossy());
+            lock.wait_for_sharers().map_err(failed_to("wait for the commands of", dir.path()))?;
+        }
+        let mut slots = site.map(|site| self.staff(&mut pass, site, seeded)).transpose()?;
+        self.run_steps(&mut pass, &mut slots, announced)?;
+        Ok(Driven::To(pass.run))
+    }
+
+    /// Takes the run from a driver only if that has let its lease expire.
+    fn lock(&mut self, id: &RunId) -> Result<ProcessLock> {
+        let path = self.home.run(id).driver_lock();
+        if let Some(lock) = ProcessLock::try_acquire(&path)? {
+            return Ok(lock);
+        }
+        let lease = self.store.read(|tx| tx.run_find(id))?.and_then(|run| run.lease_until);
+        if lease.is_some_and(|until| until < now()) {
+            ProcessLock::evict(&path);
+        }
+        ProcessLock::try_acquire(&path)?.ok_or_else(|| EngineError::RunBusy(id.clone()))
+    }
+
+    fn attach(&mut self, id: &RunId, start: &Start) -> Result<Result<Attached, Driven>> {
+        let mut compiled = Compiled::default();
+        if let Start::Due = start {
+            self.store.read(|tx| compiled.next_for(tx, &find_run(tx, id)?))?;
+        }
+        let Self { home, store, environment, concurrency, .. } = self;
+        store.write(|tx| {
+            let now = now();
+            let (mut run, flow, seeded) = match (Attacher { tx, id, compiled: &mut compiled, now }).attach(start)? {
+                Attachment::Drive { run, flow, seeded } => (run, flow, seeded),
+                Attachment::Idle(run) => return Ok(Err(Driven::NothingToDo(run))),
+                Attachment::AlreadyApplied(run) => return Ok(Err(Driven::AlreadyApplied(run))),
+            };
+            let goes_on = run.request.is_none_or(|request| request == Request::Retry);
+            let site = goes_on.then(|| Site::choose(home, &run, &flow, environment)).transpose()?;
+            if let Some(site) = &site {
+                if let (Start::Launch(launch), true, 1) = (start, seeded, run.passes) {
+                    check_input_has_room(launch, site)?;
+                }
+                run.workspace = Some(site.workspace.clone());
+            }
+            run.take_lease(now + millis(lease::term(&flow)));
+            run.mark_due(now);
+            (run.outcome, run.reason) = (None, None);
+            let slots = concurrency.unwrap_or(flow.concurrency);
+            Ok(Ok(Attached { pass: Pass::open(tx, run, flow, slots, now)?, site, seeded }))
+        })
+    }
+
+    fn staff(&mut self, pass: &mut Pass, site: Site, seeded: bool) -> Result<Slots> {
+        let mut hands = std::mem::take(&mut self.hands);
+        let mut workshop = Workshop::new(&pass.run, pass.flow.clone(), site, self.environment.clone(), &mut hands)?;
+        self.store.read(|tx| workshop.stock(tx))?;
+        if !seeded {
+            pass.board.note(now(), "resumed", None, "");
+            pass.moves(now())
+                .verify(&|checkpoint, station, card| workshop.still_holds(checkpoint, station, &card.assignment));
+        }
+        Ok(Slots::new(workshop, hands, self.waker.clone()))
+    }
+
+    fn run_steps(&mut self, pass: &mut Pass, slots: &mut Option<Slots>, announced: &mut dyn FnMut()) -> Result<()> {
+        let mut reports = Vec::new();
+        loop {
+            let step = self.store.write(|tx| pass.step(tx, reports, now()))?;
+            if step.must_sync {
+                self.store.sync()?;
+            }
+            if let Some(slots) = slots {
+                step.visits.into_iter().for_each(|visit| slots.assign(visit));
+                if step.interrupt {
+                    slots.interrupt();
+                }
+            }
+            if step.announced {
+                announced();
+            }
+            self.write_journal(pass);
+            if step.let_go {
+                return Ok(());
+            }
+            reports = self.wait(step.wake_at);
+        }
+    }
+
+    /// Returns all reports that have arrived, so that they share a commit.
+    fn wait(&self, until: Option<Millis>) -> Vec<(u32, Report)> {
+        let first = match until {
+            Some(moment) => self.wakes.recv_timeout(time_until(moment)).ok(),
+            None => self.wakes.recv().ok(),
+        };
+        let report = |wake| if let Wake::Report(slot, report) = wake { Some((slot, *report)) } else { None };
+        first.into_iter().chain(self.wakes.try_iter()).filter_map(report).collect()
+    }
+
+    fn write_journal(&mut self, pass: &mut Pass) {
+        let notes = std::mem::take(&mut pass.board.notes);
+        if notes.is_empty() {
+            return;
+        }
+        let opened = self.journal.take().map_or_else(|| Journal::open(&self.home), Ok);
+        if let Err(error) = opened.and_then(|journal| self.journal.insert(journal).append(pass.run.seq, &notes)) {
+            tracing::warn!("the journal lost {} entries: {error}", notes.len());
+        }
+    }
+}
+
+/// In place, a first pass would overwrite a file that may be somebody's own.
+fn check_input_has_room(Launch { flow, input, .. }: &Launch, site: &Site) -> Result<()> {
+    let Some((path, input)) = flow.input_path().zip(input.as_ref()).filter(|_| site.mode == WorkspaceMode::InPlace)
+    else {
+        return Ok(());
+    };
+    let path = site.workspace.join(path.as_path());
+    let size = path.metadata().map_or(0, |found| found.len());
+    let is_free = size == 0 || (size == input.len() as u64 && fs::read(&path).is_ok_and(|found| found == *input));
+    if is_free { Ok(()) } else { Err(EngineError::InputInTheWay(path)) }
+}

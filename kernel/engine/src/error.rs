@@ -1,0 +1,66 @@
+use std::io;
+use std::path::{Path, PathBuf};
+
+use conduit_flow::{FlowName, Rejected};
+use conduit_sandbox::Unconfinable;
+use conduit_store::{CardId, EventId, RunId, StoreError};
+
+#[derive(Debug, thiserror::Error)]
+pub enum EngineError {
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error("the run's stored flow does not load:\n{0}")]
+    StoredFlow(#[from] Rejected),
+    #[error(transparent)]
+    Unconfinable(#[from] Unconfinable),
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error("there is no run named {0}; `conduit status` lists the runs in this home")]
+    UnknownRun(RunId),
+    #[error("flow {0} has never been served from this home")]
+    UnknownFlow(FlowName),
+    #[error("another process is driving run {0}; `conduit logs {0} -f` follows it")]
+    RunBusy(RunId),
+    #[error("another run is working in {0}; try again when it has ended")]
+    RootBusy(PathBuf),
+    #[error("run {0} already exists with another {1}; choose another --run-id, or add --append-pass")]
+    RunDiffers(RunId, &'static str),
+    #[error("{0} already holds something else, and the run's input would replace it; move it away first")]
+    InputInTheWay(PathBuf),
+    #[error("{path} cannot be writable, because Conduit's home {home} is inside it; move the home with --home")]
+    HomeExposed { path: PathBuf, home: PathBuf },
+    #[error("cannot {doing}: {cause}")]
+    Io { doing: String, cause: io::Error },
+    #[error("the store would not let card {0} be claimed; `conduit resume` starts again from what is stored")]
+    ClaimRefused(CardId),
+}
+
+/// A pass, retry or replay that the run's state does not allow.
+#[derive(Debug, thiserror::Error)]
+pub enum Refusal {
+    #[error("run {0} has had no pass yet; `conduit events` shows whether one is on its way")]
+    NotStarted(RunId),
+    #[error("run {0} has no pass to follow; start it without --append-pass")]
+    NoPassToFollow(RunId),
+    #[error("pass {1} of run {0} has not concluded; finish it with `conduit resume`, `retry` or `cancel`")]
+    NotConcluded(RunId, u32),
+    #[error("event {0} was covered by pass {1}, but others given with it are new; name only the new ones")]
+    MixedEvents(EventId, u32),
+    #[error("pass {0} can no longer be retried, because pass {1} has started")]
+    LaterPass(u32, u32),
+    #[error("run {0} has no pass {1}")]
+    NoSuchPass(RunId, u32),
+    #[error("run {0} is being stopped; retry it once it has")]
+    Stopping(RunId),
+    #[error("event {0} has already been acted on; `conduit retry` goes on with its run, and --again starts afresh")]
+    AlreadyCovered(EventId),
+    #[error("event {0} only asked for a pass to be cancelled, so there is nothing to run")]
+    NothingToReplay(EventId),
+}
+
+pub(crate) type Result<T, E = EngineError> = std::result::Result<T, E>;
+
+/// For `map_err`: `verb` completes "cannot …", and is followed by the path.
+pub(crate) fn failed_to(verb: &str, path: &Path) -> impl FnOnce(io::Error) -> EngineError {
+    move |cause| EngineError::Io { doing: format!("{verb} {}", path.display()), cause }
+}

@@ -1,0 +1,249 @@
+//! Every way in which a card changes lane or status.
+
+use conduit_flow::{Flow, OnDepScrap, Station, StationId, Target, VisitResult};
+use conduit_store::{Assignment, Card, CardId, Millis, Standing, State};
+
+use crate::board::{Board, Position, ROOT};
+use crate::visit::{Product, Setback};
+
+const BACKOFF_FIRST_MS: Millis = 500;
+const BACKOFF_MAX_MS: Millis = 30_000;
+pub(crate) const EFFECT_UNKNOWN: &str = "its effect may or may not have happened";
+
+pub(crate) struct Moves<'a> {
+    pub flow: &'a Flow,
+    pub board: &'a mut Board,
+    pub now: Millis,
+}
+
+impl Moves<'_> {
+    /// Begins a new visit.
+    pub fn arrive(&mut self, position: Position, station: &StationId) {
+        let record = self.board.record_mut(position, station);
+        record.visit += 1;
+        if record.standing == Standing::Current {
+            record.standing = Standing::Owed;
+        }
+        self.board.update(position, |card| card.station = station.clone());
+        self.take_up(position);
+    }
+
+    /// Gives the card's present visit a full allowance of attempts.
+    fn take_up(&mut self, position: Position) {
+        let joins = self.flow.station(&self.board.card(position).station).is_some_and(|at| at.fan_in.is_some());
+        let state = if joins { State::AwaitingChildren } else { State::Ready };
+        self.board
+            .update(position, |card| (card.state, card.attempt, card.release_at, card.reason) = (state, 0, 0, None));
+    }
+
+    pub fn set(&mut self, position: Position, state: State) {
+        self.board.update(position, |card| card.state = state);
+    }
+
+    /// Stops the card in `state`, and says why.
+    pub fn stop(&mut self, position: Position, state: State, reason: String) {
+        self.board.note(self.now, if state == State::Scrapped { "scrapped" } else { "held" }, Some(position), &reason);
+        self.board.update(position, |card| (card.state, card.reason) = (state, Some(reason)));
+    }
+
+    pub fn go(&mut self, position: Position, to: &Target, reason: impl FnOnce() -> String) {
+        match to {
+            Target::Station(station) => self.arrive(position, station),
+            Target::Done => self.board.update(position, |card| (card.state, card.reason) = (State::Complete, None)),
+            Target::Scrap => self.stop(position, State::Scrapped, reason()),
+            Target::Hold => self.stop(position, State::Escalated, reason()),
+        }
+    }
+
+    pub fn orphan(&mut self, position: Position, scrapped: Position) {
+        let state = if self.flow.on_dep_scrap == OnDepScrap::Scrap { State::Scrapped } else { State::Escalated };
+        self.stop(position, state, format!("it depends on {}, which was scrapped", self.board.card(scrapped).id));
+    }
+
+    pub fn join(&mut self) {
+        let origin = self.flow.fan_out_before(&self.board.card(ROOT).station);
+        let children = origin.into_iter().flat_map(|origin| self.board.children_of(&origin.id));
+        let dropped: Vec<&str> = children.filter(|it| it.state == State::Scrapped).map(|it| it.id.as_str()).collect();
+        let detail = if dropped.is_empty() { String::new() } else { format!("without {}", dropped.join(", ")) };
+        self.board.note(self.now, "joined", Some(ROOT), detail);
+        self.set(ROOT, State::Ready);
+    }
+
+    /// Returns whether the card went on past the station.
+    pub fn finish(&mut self, position: Position, station: &Station, product: Product) -> bool {
+        let record = self.board.record_mut(position, &station.id);
+        let (rejects, findings) = (record.rejects, product.rejection.clone().unwrap_or_default());
+        let repeated = !findings.is_empty() && findings == record.findings;
+        if !product.reused {
+            record.findings = findings.clone();
+        }
+        let result = if product.rejection.is_some() { VisitResult::Rejected } else { VisitResult::Passed };
+        let kind = if product.reused { "reused".to_owned() } else { result.to_string() };
+        let detail =
+            if findings.is_empty() { format!("stamp {}", product.checkpoint.stamp) } else { findings.join("; ") };
+        self.board.note(self.now, &kind, Some(position), &detail);
+
+        let to = station.route(result, rejects).map(|edge| (&edge.to, edge.traversals_max.is_some()));
+        match (to, result) {
+            _ if repeated => {
+                self.stop(position, State::Scrapped, format!("no_progress: the same findings again: {detail}"))
+            }
+            (Some((Target::Station(back), true)), _) => {
+                self.board.record_mut(position, &station.id).rejects += 1;
+                self.send_back(position, &station.id, back);
+            }
+            (Some((to, _)), _) if result == VisitResult::Passed || to == station.onward() => {
+                return self.pass(position, station, product);
+            }
+            (to, _) => self.go(position, to.map_or(&Target::Hold, |edge| edge.0), || format!("rework_cap: {detail}")),
+        }
+        false
+    }
+
+    fn pass(&mut self, position: Position, station: &Station, product: Product) -> bool {
+        if let Some(Err(reason)) = product.children.map(|children| self.fan_out(station, children?)) {
+            self.stop(position, State::Held, reason);
+            return false;
+        }
+        let record = self.board.record_mut(position, &station.id);
+        (record.standing, record.checkpoint) = (Standing::Current, Some(product.checkpoint));
+        self.go(position, station.onward(), || format!("the flow sends it to `{}`", station.onward().as_str()));
+        true
+    }
+
+    fn fan_out(&mut self, station: &Station, children: Vec<(CardId, Assignment)>) -> Result<(), String> {
+        let Some(entry) = station.fan_out.as_ref().map(|fan_out| &fan_out.child_entry) else { return Ok(()) };
+        let is_taken = |card: &Card| {
+            card.position == ROOT || card.assignment.origin.as_ref().is_some_and(|origin| *origin != station.id)
+        };
+        if let Some((id, _)) = children.iter().find(|(id, _)| self.board.find(id).is_some_and(is_taken)) {
+            return Err(format!("child_id_collision: this pass already has a card named {id}"));
+        }
+        self.retire_children(&station.id, Standing::Stale);
+        self.board.note(self.now, "fanned_out", Some(ROOT), format!("{} children", children.len()));
+        let card = |(id, it)| Card::new(ROOT, id, entry.clone(), Assignment { origin: Some(station.id.clone()), ..it });
+        self.board.put_all(children.into_iter().map(card));
+        Ok(())
+    }
+
+    /// Takes a fan-out's children out of play. A later proposal brings back those that it names.
+    pub fn retire_children(&mut self, origin: &StationId, standing: Standing) {
+        for position in self.board.positions_where(|card| card.assignment.origin.as_ref() == Some(origin)) {
+            self.downgrade(position, standing, |_| true);
+            self.board.update(position, |card| {
+                if !card.state.is_finished() {
+                    (card.state, card.reason) = (State::Scrapped, Some("its parent went back".to_owned()));
+                }
+                card.assignment = Assignment { owned_paths: card.assignment.owned_paths.clone(), ..Default::default() };
+            });
+        }
+    }
+
+    /// Lowers the standing of the card's current checkpoints at the stations that `affected` picks.
+    pub fn downgrade(&mut self, position: Position, standing: Standing, affected: impl Fn(&StationId) -> bool) {
+        let records = self.board.card(position).records.iter();
+        let current = records.filter(|(station, record)| record.standing == Standing::Current && affected(station));
+        for station in current.map(|(station, _)| station.clone()).collect::<Vec<_>>() {
+            self.board.record_mut(position, &station).standing = standing;
+        }
+    }
+
+    /// Everything from `back` up to the gate is done again.
+    fn send_back(&mut self, position: Position, gate: &StationId, back: &StationId) {
+        let path: Vec<&Station> = self.flow.chain(back).take_while(|station| station.id != *gate).collect();
+        self.downgrade(position, Standing::Owed, |id| path.iter().any(|station| station.id == *id));
+        for station in path.iter().filter(|station| station.fan_out.is_some()) {
+            self.retire_children(&station.id, Standing::Owed);
+        }
+        self.board.update(position, |card| card.rework_count += 1);
+        self.arrive(position, back);
+    }
+
+    pub fn fail(&mut self, position: Position, station: &Station, setback: Setback) {
+        let attempts = self.board.card(position).attempt + 1;
+        let reason = match (setback, station.effectful) {
+            (Setback::Blocked(reason), _) => return self.stop(position, State::Held, reason),
+            (Setback::Unknown(reason), true) => {
+                return self.stop(position, State::Held, format!("{EFFECT_UNKNOWN}: {reason}"));
+            }
+            (Setback::Interrupted, effectful) => return self.interrupt(position, effectful),
+            (Setback::Failed(reason), true) => reason,
+            (Setback::Failed(reason) | Setback::Unknown(reason), false) => {
+                self.board.note(self.now, "failed", Some(position), &reason);
+                if attempts < self.flow.budgets.attempts_max {
+                    let release_at = self.now + (BACKOFF_FIRST_MS << (attempts - 1).min(16)).min(BACKOFF_MAX_MS);
+                    let wait = |card: &mut Card| {
+                        (card.state, card.attempt, card.release_at, card.reason) =
+                            (State::Ready, attempts, release_at, Some(reason));
+                    };
+                    return self.board.update(position, wait);
+                }
+                if attempts == 1 { reason } else { format!("after {attempts} attempts, {reason}") }
+            }
+        };
+        match station.route(VisitResult::Failed, 0) {
+            Some(edge) => self.go(position, &edge.to, || reason),
+            None => self.stop(position, State::Held, reason),
+        }
+    }
+
+    /// The card's worker is gone through no fault of the station, so no attempt is spent.
+    pub fn interrupt(&mut self, position: Position, effect_in_doubt: bool) {
+        if effect_in_doubt {
+            return self.stop(position, State::Held, format!("{EFFECT_UNKNOWN}: it was interrupted"));
+        }
+        self.board.note(self.now, "interrupted", Some(position), "");
+        self.set(position, State::Ready);
+    }
+
+    pub fn end_all(&mut self, reason: &str) {
+        for position in self.board.positions_where(|card| !card.state.is_finished()) {
+            let doubt = self.board.card(position).reason.as_ref().filter(|why| why.starts_with(EFFECT_UNKNOWN));
+            let reason = doubt.map_or(reason.to_owned(), |_| format!("{reason}; {EFFECT_UNKNOWN}"));
+            self.stop(position, State::Scrapped, reason);
+        }
+    }
+
+    /// A person has asked for held and scrapped cards to go on.
+    pub fn release_all(&mut self) {
+        for position in releasable(self.flow, self.board) {
+            self.board.note(self.now, "released", Some(position), "");
+            self.release(position);
+        }
+    }
+
+    fn release(&mut self, position: Position) {
+        let card = self.board.card(position);
+        let (id, state) = (card.station.clone(), card.state);
+        let is_done = |id| self.board.find(id).is_some_and(|needed| needed.state == State::Complete);
+        let Some(record) = card.record().cloned().filter(|_| card.assignment.depends_on.iter().all(is_done)) else {
+            return self.board.update(position, |card| (card.state, card.reason) = (State::Waiting, None));
+        };
+        let back = self.flow.station(&id).and_then(Station::rework_target);
+        let entry = self.board.record_mut(position, &id);
+        entry.rejects = 0;
+        match (record.standing, back) {
+            // It had passed the station, and was held only so that somebody would look.
+            (Standing::Current, _) if state == State::Escalated => self.go(position, &Target::Done, String::new),
+            (Standing::Current, _) => self.arrive(position, &id),
+            (_, Some(back)) if state == State::Scrapped && !record.findings.is_empty() => {
+                self.send_back(position, &id, back)
+            }
+            _ => {
+                (entry.standing, entry.findings) = (Standing::Owed, Vec::new());
+                self.take_up(position);
+            }
+        }
+    }
+}
+
+/// Children count only while their parent still waits for them.
+pub(crate) fn releasable(flow: &Flow, board: &Board) -> Vec<Position> {
+    let root = board.card(ROOT);
+    let awaited = flow.fan_out_before(&root.station).map(|station| &station.id);
+    let matters = |card: &Card| {
+        let is_awaited = awaited.is_some() && card.assignment.origin.as_ref() == awaited;
+        card.position == ROOT || (is_awaited && !matches!(root.state, State::Ready | State::Working | State::Complete))
+    };
+    board.positions_where(|card| card.state.is_held() || (card.state == State::Scrapped && matters(card)))
+}

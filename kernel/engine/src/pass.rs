@@ -1,0 +1,210 @@
+//! The one transaction through which a pass advances: take in what has finished, plan, claim, and let go.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use conduit_flow::{Flow, sha256_hex};
+use conduit_store::{Card, Claim, IntentState, Millis, Outcome, Request, Run, Standing, State, Tx, millis};
+
+use crate::announce::Announcer;
+use crate::board::{Board, Position, ROOT};
+use crate::error::{EngineError, Result};
+use crate::moves::Moves;
+use crate::planner::{self, Action, Conditions};
+use crate::visit::{Report, Setback, Visit};
+
+pub(crate) struct Pass {
+    pub run: Run,
+    pub flow: Arc<Flow>,
+    pub board: Board,
+    slots: u32,
+    /// When this pass would have begun, had it been driven without a break.
+    pub driven_since: Millis,
+    occupants: BTreeMap<u32, Position>,
+    /// Whether this driver has changed any card.
+    moved: bool,
+}
+
+/// What to do once a step has been committed.
+#[derive(Default)]
+pub(crate) struct Step {
+    /// Before anything else: an effect is about to happen, or just has.
+    pub must_sync: bool,
+    pub visits: Vec<Visit>,
+    pub interrupt: bool,
+    pub announced: bool,
+    pub wake_at: Option<Millis>,
+    pub let_go: bool,
+}
+
+impl Pass {
+    /// Takes over the run's latest pass from whoever drove it before.
+    pub fn open(tx: &Tx, run: Run, flow: Arc<Flow>, slots: u32, now: Millis) -> Result<Self> {
+        let board = Board::load(tx, &run)?;
+        let driven_since = now - run.driven_ms;
+        let mut pass = Self { run, flow, board, slots, driven_since, occupants: BTreeMap::new(), moved: false };
+        for position in pass.board.working.clone() {
+            let intent = tx.intent_state(pass.run.seq, &pass.idempotency_key(pass.board.card(position)))?;
+            pass.moves(now).interrupt(position, intent == Some(IntentState::Pending));
+        }
+        tx.workers_release_all(pass.run.seq)?;
+        pass.take_retry(now);
+        pass.run.pass_open |= !pass.board.card(ROOT).state.is_finished();
+        pass.moved = pass.board.save(tx)?;
+        tx.run_save(&pass.run)?;
+        Ok(pass)
+    }
+
+    pub fn moves(&mut self, now: Millis) -> Moves<'_> {
+        Moves { flow: &self.flow, board: &mut self.board, now }
+    }
+
+    fn take_retry(&mut self, now: Millis) {
+        if self.run.request.take_if(|request| *request == Request::Retry).is_some() {
+            self.moves(now).release_all();
+        }
+    }
+
+    fn idempotency_key(&self, card: &Card) -> String {
+        let visit = card.record().map(|record| record.visit);
+        let name = serde_json::json!([self.run.flow, self.run.id, self.board.key.number, card.id, card.station, visit]);
+        sha256_hex(name.to_string())[..32].to_owned()
+    }
+
+    pub fn step(&mut self, tx: &Tx, reports: Vec<(u32, Report)>, now: Millis) -> Result<Step> {
+        let stored = tx.run_reload(&self.run)?;
+        self.run = stored.clone();
+        let mut step = Step::default();
+        for (slot, report) in reports {
+            self.complete(tx, slot, report, now, &mut step)?;
+        }
+        self.take_retry(now);
+        let end = self.plan(tx, now, &mut step)?;
+        self.moved |= self.board.save(tx)?;
+
+        self.run.pass_open = end.as_ref().is_none_or(|(outcome, _)| !outcome.concludes());
+        if let Some((outcome, reason)) = end {
+            self.let_go(tx, outcome, reason, now)?;
+            step.let_go = true;
+        }
+        let announcer = Announcer { tx, run: &self.run, flow: &self.flow, now };
+        if self.moved {
+            step.announced |= announcer.status(&self.board)?;
+            step.announced |= announcer.outcome()?;
+        }
+        if self.run != stored {
+            tx.run_save(&self.run)?;
+        }
+        Ok(step)
+    }
+
+    fn complete(&mut self, tx: &Tx, slot: u32, report: Report, now: Millis, step: &mut Step) -> Result<()> {
+        let flow = Arc::clone(&self.flow);
+        let Some(position) = self.occupants.remove(&slot) else { return Ok(()) };
+        let card = self.board.card(position);
+        let Some(station) = flow.station(&card.station) else { return Ok(()) };
+        let key = self.idempotency_key(card);
+        tx.worker_release(self.run.seq, slot)?;
+        self.run.failures = 0;
+        if station.effectful {
+            let state = match &report {
+                Ok(_) => IntentState::Committed,
+                Err(Setback::Failed(_)) => IntentState::Failed,
+                Err(_) => IntentState::Pending,
+            };
+            tx.intent_put(self.run.seq, &key, state, now)?;
+            step.must_sync = true;
+        }
+        match report {
+            Ok(mut product) => {
+                let message = product.message.take();
+                if let (true, Some(text)) = (self.moves(now).finish(position, station, product), message) {
+                    step.announced |= Announcer { tx, run: &self.run, flow: &flow, now }.delivery(&key, &text)?;
+                }
+            }
+            Err(setback) => self.moves(now).fail(position, station, setback),
+        }
+        Ok(())
+    }
+
+    /// Acts until there is nothing to do but wait, or let go with an outcome.
+    fn plan(&mut self, tx: &Tx, now: Millis, step: &mut Step) -> Result<Option<(Outcome, Option<String>)>> {
+        let deadline = self.driven_since + millis(self.flow.budgets.wall_clock);
+        let conditions = Conditions { now, slots: self.slots, deadline, stop: self.run.request };
+        loop {
+            match planner::next(&self.flow, &self.board, &conditions) {
+                Action::Admit(position) => {
+                    let first = self.board.card(position).station.clone();
+                    self.moves(now).arrive(position, &first);
+                }
+                Action::Orphan { card, scrapped } => self.moves(now).orphan(card, scrapped),
+                Action::Claim(position) => self.claim(tx, position, now, step)?,
+                Action::Join => self.moves(now).join(),
+                Action::Hold(position, reason) => self.moves(now).stop(position, State::Held, reason),
+                Action::EndAll(request) => {
+                    let reason = match request {
+                        Request::Supersede => "superseded by a newer event",
+                        Request::Withdraw => "cancelled by an event that matched `cancel_when`",
+                        Request::Cancel | Request::Retry => "cancelled on request",
+                    };
+                    self.moves(now).end_all(reason);
+                    return Ok(Some((Outcome::Cancelled, self.board.card(ROOT).reason.clone())));
+                }
+                Action::Interrupt => {
+                    step.interrupt = true;
+                    return Ok(None);
+                }
+                Action::Wait(until) => {
+                    step.wake_at = until;
+                    return Ok(None);
+                }
+                Action::LetGo(outcome, reason) => return Ok(Some((outcome, reason))),
+            }
+        }
+    }
+
+    fn claim(&mut self, tx: &Tx, position: Position, now: Millis, step: &mut Step) -> Result<()> {
+        let card = self.board.card(position);
+        let Some(station) = self.flow.station(&card.station) else {
+            self.moves(now).stop(position, State::Held, "the flow no longer has this station".to_owned());
+            return Ok(());
+        };
+        let slot = (0..).find(|slot| !self.occupants.contains_key(slot)).unwrap_or_default();
+        if !tx.worker_claim(self.run.seq, &Claim { card, slot, wip: station.wip })? {
+            return Err(EngineError::ClaimRefused(card.id.clone()));
+        }
+        let idempotency_key = self.idempotency_key(card);
+        if station.effectful {
+            tx.intent_put(self.run.seq, &idempotency_key, IntentState::Pending, now)?;
+            step.must_sync = true;
+        }
+        let stale = card.record().filter(|record| record.standing == Standing::Stale);
+        step.visits.push(Visit {
+            slot,
+            card: card.id.clone(),
+            station: card.station.clone(),
+            attempt: card.attempt,
+            rework_count: card.rework_count,
+            assignment: card.assignment.clone(),
+            feedback: card.records.values().flat_map(|record| &record.findings).cloned().collect(),
+            idempotency_key,
+            reusable: stale.and_then(|record| record.checkpoint.clone()),
+        });
+        self.occupants.insert(slot, position);
+        self.board.note(now, "started", Some(position), "");
+        self.moves(now).set(position, State::Working);
+        Ok(())
+    }
+
+    /// Planning and letting go share a transaction, so nothing can have arrived in between.
+    fn let_go(&mut self, tx: &Tx, outcome: Outcome, reason: Option<String>, now: Millis) -> Result<()> {
+        self.board.note(now, &outcome.to_string(), None, reason.clone().unwrap_or_default());
+        let run = &mut self.run;
+        (run.outcome, run.reason, run.driven_ms) = (Some(outcome), reason, now - self.driven_since);
+        (run.lease_until, run.request, run.due_at, run.failures) = (None, None, None, 0);
+        if outcome.concludes() && tx.events_are_waiting(run.seq)? {
+            run.mark_due(now);
+        }
+        Ok(tx.pass_end(self.board.key, outcome, now)?)
+    }
+}

@@ -1,0 +1,123 @@
+//! What to do next: a pure function of the flow, the cards and the time.
+
+use conduit_flow::{FanIn, Flow, StationId};
+use conduit_store::{Card, Millis, Outcome, Request, State};
+
+use crate::board::{Board, Position, ROOT};
+
+pub(crate) struct Conditions {
+    pub now: Millis,
+    pub slots: u32,
+    /// When the wall-clock budget is spent.
+    pub deadline: Millis,
+    pub stop: Option<Request>,
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Action {
+    /// From `intake` to the first station.
+    Admit(Position),
+    Orphan {
+        card: Position,
+        scrapped: Position,
+    },
+    Claim(Position),
+    Join,
+    Hold(Position, String),
+    /// Kill what is running, and wait for it.
+    Interrupt,
+    EndAll(Request),
+    /// For a worker, or at most until then.
+    Wait(Option<Millis>),
+    LetGo(Outcome, Option<String>),
+}
+
+pub(crate) fn next(flow: &Flow, board: &Board, conditions: &Conditions) -> Action {
+    let root = board.card(ROOT);
+    match (root.state, conditions.stop) {
+        (State::Complete, _) => return Action::LetGo(Outcome::Complete, None),
+        (State::Scrapped, _) => return Action::LetGo(Outcome::Scrapped, Some(describe(root))),
+        (_, Some(request)) => return stop(flow, board, request),
+        _ => {}
+    }
+    if let Some(card) = board.unblocked.first() {
+        return Action::Admit(*card);
+    }
+    if let Some((&card, &scrapped)) = board.orphaned.first_key_value() {
+        return Action::Orphan { card, scrapped };
+    }
+    if board.ready.is_empty() {
+        return if board.working.is_empty() { at_rest(flow, board) } else { Action::Wait(None) };
+    }
+    if conditions.now >= conditions.deadline {
+        let reason = format!("the wall-clock budget of {:?} is spent", flow.budgets.wall_clock);
+        return if board.working.is_empty() {
+            Action::LetGo(Outcome::Halted, Some(reason))
+        } else {
+            Action::Wait(None)
+        };
+    }
+    pull(flow, board, conditions)
+}
+
+/// Claims the card that has been ready longest at a station with room.
+fn pull(flow: &Flow, board: &Board, conditions: &Conditions) -> Action {
+    if board.working.len() >= conditions.slots as usize {
+        return Action::Wait(None);
+    }
+    let has_room = |id: &StationId| {
+        let occupied = board.working.iter().filter(|position| board.card(**position).station == *id).count();
+        flow.station(id).is_none_or(|station| occupied < station.wip as usize)
+    };
+    match board.ready.iter().filter(|(id, _)| has_room(id)).filter_map(|(_, queue)| queue.first()).min() {
+        Some(&(release_at, card)) if release_at <= conditions.now => Action::Claim(card),
+        Some(&(release_at, _)) => Action::Wait(Some(release_at.min(conditions.deadline))),
+        None => Action::Wait(None),
+    }
+}
+
+/// Only a person's cancel may cut into an effect, or pass over one that nobody has looked at.
+fn stop(flow: &Flow, board: &Board, request: Request) -> Action {
+    let guarded = |position: &Position| {
+        request != Request::Cancel && flow.station(&board.card(*position).station).is_some_and(|at| at.effectful)
+    };
+    if board.working.iter().any(guarded) {
+        Action::Wait(None)
+    } else if !board.working.is_empty() {
+        Action::Interrupt
+    } else if let Some(card) = board.held.iter().find(|card| guarded(card) && board.card(**card).state == State::Held) {
+        Action::LetGo(Outcome::Held, Some(describe(board.card(*card))))
+    } else {
+        Action::EndAll(request)
+    }
+}
+
+/// Nothing is running or ready, so no amount of waiting would change anything.
+fn at_rest(flow: &Flow, board: &Board) -> Action {
+    // A card that is held for a scrapped dependency is a consequence, so the others come first.
+    if let Some(card) = board.held.iter().map(|card| board.card(*card)).min_by_key(|card| card.state != State::Held) {
+        return Action::LetGo(Outcome::Held, Some(describe(card)));
+    }
+    let root = board.card(ROOT);
+    let policy = flow.station(&root.station).and_then(|station| station.fan_in);
+    let stuck = board.cards().iter().skip(1).find(|card| !card.state.is_finished());
+    let (Some(policy), Some(origin), None) = (policy, flow.fan_out_before(&root.station), stuck) else {
+        let card = stuck.unwrap_or(root);
+        let reason = format!("stalled: card {} is {} in {} and nothing can move it", card.id, card.state, card.lane());
+        return Action::LetGo(Outcome::Halted, Some(reason));
+    };
+    let (done, scrapped): (Vec<&Card>, Vec<&Card>) =
+        board.children_of(&origin.id).partition(|child| child.state == State::Complete);
+    match (policy, scrapped.first()) {
+        (FanIn::All, Some(child)) => Action::Hold(ROOT, format!("child_scrapped: {}", describe(child))),
+        (FanIn::Quorum(needed), _) if done.len() < needed as usize => {
+            Action::Hold(ROOT, format!("quorum_unmet: {} children are done and {needed} are needed", done.len()))
+        }
+        _ => Action::Join,
+    }
+}
+
+fn describe(card: &Card) -> String {
+    let who = if card.position == ROOT { String::new() } else { format!("card {} at ", card.id) };
+    format!("{who}{}: {}", card.station, card.reason.as_deref().unwrap_or("no reason was recorded"))
+}

@@ -1,0 +1,115 @@
+//! A run as people and scripts see it.
+
+use std::path::PathBuf;
+
+use conduit_flow::{FlowName, StationId};
+use conduit_store::{
+    Card, CardId, Home, Millis, Outcome, PassKey, ProcessLock, Run, RunId, SendState, State, StoreError, Tx,
+};
+use serde::Serialize;
+
+#[derive(Serialize)]
+pub struct Summary {
+    pub run_id: RunId,
+    pub flow: FlowName,
+    /// `None` while it is queued or being driven.
+    pub outcome: Option<Outcome>,
+    pub reason: Option<String>,
+    pub passes: u32,
+    pub run_key: Option<Vec<String>>,
+    pub workspace: Option<PathBuf>,
+    pub created_at: Millis,
+    /// Of its kernel.
+    pub pid: Option<i32>,
+    /// Commands do not report what they spend.
+    pub tokens: Option<u64>,
+    pub cost_usd: Option<f64>,
+}
+
+#[derive(Serialize)]
+pub struct Detail {
+    #[serde(flatten)]
+    pub summary: Summary,
+    pub cards: Vec<CardView>,
+    /// No station kind asks a question yet.
+    pub asks: [(); 0],
+    /// Those that have not been delivered.
+    pub messages: Vec<MessageView>,
+}
+
+#[derive(Serialize)]
+pub struct CardView {
+    pub id: CardId,
+    pub pass: u32,
+    pub lane: String,
+    pub status: String,
+    pub station: StationId,
+    pub attempt: u32,
+    pub rework_count: u32,
+    pub reason: Option<String>,
+    pub findings: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct MessageView {
+    pub purpose: String,
+    pub target: String,
+    pub state: SendState,
+    pub error: Option<String>,
+}
+
+/// `run` may be older than the look at its lock, so a driver that has gone is believed dead only on a fresh read.
+pub fn summary(home: &Home, run: Run, reread: impl FnOnce() -> Result<Run, StoreError>) -> Result<Summary, StoreError> {
+    let driver = run.lease_until.and_then(|_| ProcessLock::holder(&home.run(&run.id).driver_lock()));
+    let (fence, vanished) = (run.fence, run.lease_until.is_some() && driver.is_none() && !run.managed);
+    let run = if vanished { reread()? } else { run };
+    let (outcome, reason) = if vanished && run.fence == fence && run.lease_until.is_some() {
+        (Some(Outcome::Halted), Some("its kernel ended before the pass did".to_owned()))
+    } else {
+        (run.outcome.filter(|_| run.due_at.is_none() && run.lease_until.is_none()), run.reason)
+    };
+    Ok(Summary {
+        run_id: run.id,
+        flow: run.flow,
+        outcome,
+        reason,
+        passes: run.passes,
+        run_key: run.run_key,
+        workspace: run.workspace,
+        created_at: run.created_at,
+        pid: driver.map(|pid| pid.as_raw_pid()),
+        tokens: None,
+        cost_usd: None,
+    })
+}
+
+pub fn detail(tx: &Tx, run: &Run, summary: Summary) -> Result<Detail, StoreError> {
+    let view = |pass, card: Card| CardView {
+        pass,
+        lane: card.lane().to_owned(),
+        status: match card.status() {
+            State::Working if summary.pid.is_none() => "interrupted".to_owned(),
+            status => status.to_string(),
+        },
+        id: card.id,
+        station: card.station,
+        attempt: card.attempt,
+        rework_count: card.rework_count,
+        reason: card.reason,
+        findings: card.records.into_values().flat_map(|record| record.findings).collect(),
+    };
+    let mut cards = Vec::new();
+    for number in 1..=summary.passes {
+        cards.extend(tx.cards_of(PassKey { run: run.seq, number })?.into_iter().map(|card| view(number, card)));
+    }
+    let unsent = tx.messages_of(run.seq)?.into_iter().filter(|message| message.state != SendState::Sent);
+    let messages = unsent
+        .map(|it| MessageView {
+            purpose: it.purpose.to_string(),
+            target: it.to.target,
+            state: it.state,
+            error: it.error,
+        })
+        .collect();
+    Ok(Detail { summary, cards, asks: [], messages })
+}

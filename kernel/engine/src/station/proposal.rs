@@ -1,0 +1,114 @@
+//! Checks the children that a fan-out proposes. A station proposes; the kernel decides.
+
+use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
+
+use conduit_flow::{CHILDREN_MAX, RelPath, decode_text};
+use conduit_sandbox::STDOUT_BYTES_MAX;
+use conduit_store::{Assignment, CardId};
+use petgraph::algo::toposort;
+use petgraph::graph::{DiGraph, NodeIndex};
+use petgraph::visit::{Dfs, Walker};
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use super::Workshop;
+
+#[derive(Deserialize)]
+struct Proposal {
+    children: Vec<Proposed>,
+}
+
+#[derive(Deserialize)]
+struct Proposed {
+    id: CardId,
+    #[serde(default)]
+    depends_on: Vec<CardId>,
+    #[serde(default)]
+    owned_paths: Vec<PathBuf>,
+    seed: Option<Box<RawValue>>,
+}
+
+type Child = (CardId, Assignment);
+
+impl Workshop {
+    pub(super) fn read_proposal(&self, path: &Path) -> Result<Vec<Child>, String> {
+        let text = self.space.read(path, STDOUT_BYTES_MAX).and_then(|bytes| decode_text(&bytes).map(String::from));
+        let Proposal { children } = text.and_then(|text| Ok(serde_json::from_str(&text)?)).map_err(|error| {
+            format!(r#"invalid_proposal: `{}` should hold {{"children": [{{"id": …}}]}}: {error}"#, path.display())
+        })?;
+        if children.len() > CHILDREN_MAX as usize {
+            return Err(format!("too_many_children: {} were proposed and the limit is {CHILDREN_MAX}", children.len()));
+        }
+        let children: Vec<Child> = children.into_iter().map(|child| self.assign(child)).collect::<Result<_, _>>()?;
+        check_order(&children)?;
+        for path in children.iter().flat_map(|(_, child)| &child.owned_paths) {
+            self.space.declare(path.as_path()).map_err(|error| format!("cannot prepare `{path}`: {error}"))?;
+        }
+        Ok(children)
+    }
+
+    fn assign(&self, Proposed { id, depends_on, owned_paths, seed }: Proposed) -> Result<Child, String> {
+        let owned_paths = owned_paths.iter().map(|path| {
+            self.ownable(path).map_err(|why| format!("owned_path_out_of_bounds: {id} may not own {path:?}: {why}"))
+        });
+        let owned_paths: Vec<RelPath> = owned_paths.collect::<Result<_, _>>()?;
+        if seed.is_some() && owned_paths.is_empty() {
+            return Err(format!("seed_path_out_of_bounds: {id} has a seed but no owned path to keep it in"));
+        }
+        Ok((id, Assignment { origin: None, depends_on, owned_paths, seed }))
+    }
+
+    fn ownable(&self, path: &Path) -> Result<RelPath, String> {
+        let roots = [&self.site.workspace, &self.site.project_root];
+        let relative = roots.iter().find_map(|root| path.strip_prefix(root).ok()).unwrap_or(path);
+        let owned = RelPath::normalise(relative).map_err(|_| "it is not a path inside the project".to_owned())?;
+        self.space.check_ownable(owned.as_path()).map_err(|error| error.to_string())?;
+        let mut scripts = self.flow.stations.iter().filter_map(|at| at.work.command()).flat_map(|it| it.scripts.keys());
+        match scripts.find(|script| owned.covers(script)) {
+            Some(script) => Err(format!("it could then replace `{script}`, which a station runs")),
+            None => Ok(owned),
+        }
+    }
+}
+
+/// Dependencies must name siblings and form no loop, and children that share a path must not be able to run at once.
+fn check_order(children: &[Child]) -> Result<(), String> {
+    let mut graph = DiGraph::<(), ()>::new();
+    let mut nodes = HashMap::new();
+    if let Some((id, _)) = children.iter().find(|(id, _)| nodes.insert(id, graph.add_node(())).is_some()) {
+        return Err(format!("child_id_collision: two children are named {id}"));
+    }
+    for (id, child) in children {
+        for needed in &child.depends_on {
+            let unknown = || format!("unknown_dependency: {id} depends on {needed}, which was not proposed");
+            graph.add_edge(*nodes.get(needed).ok_or_else(unknown)?, nodes[id], ());
+        }
+    }
+    let child = |node: NodeIndex| &children[node.index()];
+    let order = toposort(&graph, None)
+        .map_err(|cycle| format!("dependency_cycle: {} depends on itself", child(cycle.node_id()).0))?;
+
+    // Owners of one path have to form a chain, so it is enough to check each against the last before it.
+    let mut last_owner: HashMap<&Path, NodeIndex> = HashMap::new();
+    let mut owners_below: HashMap<&Path, Vec<NodeIndex>> = HashMap::new();
+    for node in order {
+        for path in child(node).1.owned_paths.iter().map(RelPath::as_path) {
+            let above = path.ancestors().filter_map(|dir| last_owner.get(dir).copied());
+            let mut earlier: HashSet<NodeIndex> = above.chain(owners_below.remove(path).unwrap_or_default()).collect();
+            graph.neighbors_directed(node, petgraph::Incoming).for_each(|needed| _ = earlier.remove(&needed));
+            let upstream = petgraph::visit::Reversed(&graph);
+            if !earlier.is_empty() {
+                Dfs::new(upstream, node).iter(upstream).any(|needed| earlier.remove(&needed) && earlier.is_empty());
+            }
+            if let Some(other) = earlier.iter().min() {
+                let (first, second) = (&child(*other).0, &child(node).0);
+                let fix = "give them separate paths, or make one depend on the other";
+                return Err(format!("overlapping_owned_paths: {first} and {second} both own {path:?}; {fix}"));
+            }
+            last_owner.insert(path, node);
+            path.ancestors().skip(1).for_each(|dir| owners_below.entry(dir).or_default().push(node));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,106 @@
+//! Gets a run's directories ready for a pass, new or resumed.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+use std::sync::Arc;
+
+use conduit_flow::{Cwd, Flow, Work, WorkspaceMode};
+use conduit_store::{PassKey, Run, Tx};
+
+use super::{MARKER, Workshop};
+use crate::environment::Environment;
+use crate::error::{Result, failed_to};
+use crate::input::{pass_input, write_events};
+use crate::site::Site;
+use crate::slots::Hands;
+use crate::workspace::Workspace;
+
+const INHERITED: [&str; 4] = ["PATH", "HOME", "LANG", "TZ"];
+const PATH_DEFAULT: &str = "/usr/local/bin:/usr/bin:/bin";
+
+impl Workshop {
+    pub fn new(run: &Run, flow: Arc<Flow>, site: Site, environment: Environment, hands: &mut Hands) -> Result<Self> {
+        let base_env = base_env(run, &flow, &site, &environment);
+        if site.mode == WorkspaceMode::Git && !site.workspace.exists() {
+            super::command::clone_project(&site, &base_env, hands).map_err(failed_to("clone", &site.project_root))?;
+        }
+        let policy = site.prepare(&flow)?;
+        let space = Workspace::new(&site).map_err(failed_to("open", &site.workspace))?;
+        Ok(Self { flow, run: run.clone(), site, space, policy, environment, base_env, previous_input: None })
+    }
+
+    /// Links the project in, and writes out what the pass is given.
+    pub fn stock(&mut self, tx: &Tx) -> Result<()> {
+        let (pass, inbox) = (self.run.latest_pass(), self.site.dir.inbox());
+        let input = pass_input(tx, &self.run, pass)?;
+        let mut owned = Vec::new();
+        if self.flow.stations.iter().any(|station| station.fan_out.is_some()) {
+            for number in 1..=pass.number {
+                let cards = tx.cards_of(PassKey { number, ..pass })?;
+                owned.extend(cards.into_iter().flat_map(|card| card.assignment.owned_paths));
+            }
+        }
+        self.lay_out(owned.iter().map(|path| path.as_path()), input.as_deref())
+            .map_err(failed_to("prepare", &self.site.workspace))?;
+
+        fs::write(inbox.join("input"), input.unwrap_or_default()).map_err(failed_to("write to", &inbox))?;
+        let mut events =
+            BufWriter::new(File::create(inbox.join("events.jsonl")).map_err(failed_to("write to", &inbox))?);
+        write_events(tx, pass, &mut events, |error| failed_to("write to", &inbox)(error))?;
+        events.flush().map_err(failed_to("write to", &inbox))?;
+
+        let looks_back = |work: &Work| matches!(work, Work::Template(template) if template.mentions("previous"));
+        if self.flow.stations.iter().any(|station| looks_back(&station.work))
+            && let Some(previous) = tx.pass_before(pass, true)?
+        {
+            self.previous_input = pass_input(tx, &self.run, previous)?;
+        }
+        Ok(())
+    }
+
+    fn lay_out<'a>(&'a self, owned: impl Iterator<Item = &'a Path>, input: Option<&[u8]>) -> io::Result<()> {
+        let input = self.flow.input_path().map(|path| path.as_path()).zip(input);
+        let outputs = self.flow.stations.iter().flat_map(|station| &station.outputs);
+        let outputs = outputs.filter(|output| !output.in_card_dir).map(|output| output.path.as_path());
+        for path in outputs.chain(owned).chain(input.map(|(path, _)| path)) {
+            self.space.declare(path)?;
+        }
+        for command in self.flow.stations.iter().filter_map(|station| station.work.command()) {
+            if let Some(Cwd::Inside(dir)) = &command.cwd {
+                self.space.declare_dir(dir.as_path())?;
+            }
+        }
+        self.space.restore_links()?;
+        if self.run.passes > 1 {
+            self.space.prune_links()?;
+        }
+        input.map_or(Ok(()), |(path, content)| self.space.ensure_content(path, content))
+    }
+}
+
+fn base_env(run: &Run, flow: &Flow, site: &Site, environment: &Environment) -> BTreeMap<String, String> {
+    let text = |path: &Path| path.to_string_lossy().into_owned();
+    let own = [
+        ("TMPDIR", text(&site.dir.tmp())),
+        ("XDG_CACHE_HOME", text(&site.dir.cache())),
+        ("CONDUIT_RUN_ID", run.id.to_string()),
+        ("CONDUIT_PASS", run.passes.to_string()),
+        ("CONDUIT_FLOW_DIR", text(flow.dir())),
+        ("CONDUIT_INPUT", text(&site.dir.inbox().join("input"))),
+        ("CONDUIT_EVENTS", text(&site.dir.inbox().join("events.jsonl"))),
+        (MARKER, text(site.dir.path())),
+    ];
+    // systemd gives a service no HOME unless its unit names a user.
+    let fallbacks = [("PATH", PATH_DEFAULT.to_owned()), ("HOME", text(&site.dir.cache()))];
+    let inherited = INHERITED.into_iter().filter_map(|name| Some((name, environment.get(name)?)));
+    let caches = site.caches.iter().map(|(name, dir)| (name.as_str(), text(dir)));
+    fallbacks
+        .into_iter()
+        .chain(inherited)
+        .chain(own)
+        .chain(caches)
+        .map(|(name, value)| (name.to_owned(), value))
+        .collect()
+}

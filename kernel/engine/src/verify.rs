@@ -1,0 +1,72 @@
+//! On resume, finds the first station whose checkpoint no longer holds, and takes the card back there.
+
+use conduit_flow::{Station, StationId};
+use conduit_store::{Card, Checkpoint, Standing, State};
+
+use crate::board::{Position, ROOT};
+use crate::moves::Moves;
+
+type Holds<'a> = &'a dyn Fn(&Checkpoint, &Station, &Card) -> bool;
+
+impl Moves<'_> {
+    /// While a card is held, nothing is taken back: that could lead it past an effect that is in doubt.
+    pub fn verify(&mut self, holds: Holds) {
+        if self.board.held.is_empty() {
+            self.verify_card(ROOT, &self.flow.entry().id, holds);
+        }
+    }
+
+    /// Returns whether the card was taken back.
+    fn verify_card(&mut self, position: Position, start: &StationId, holds: Holds) -> bool {
+        if matches!(self.board.card(position).state, State::Waiting | State::Scrapped) {
+            return false;
+        }
+        let mut children_went_back = false;
+        for station in self.flow.chain(start) {
+            let card = self.board.card(position);
+            let record = card.records.get(&station.id).filter(|record| record.standing == Standing::Current);
+            let is_here = card.station == station.id && card.state != State::Complete;
+            match record.and_then(|record| record.checkpoint.as_ref()) {
+                _ if is_here && children_went_back => self.set(position, State::AwaitingChildren),
+                _ if is_here => {}
+                Some(checkpoint) if !children_went_back && holds(checkpoint, station, card) => {
+                    children_went_back = self.verify_children(station, holds);
+                    continue;
+                }
+                _ => self.take_back(position, station),
+            }
+            return !is_here;
+        }
+        // A rebound flow may end before the station that the card had reached.
+        if self.board.card(position).state != State::Complete {
+            self.set(position, State::Complete);
+        }
+        false
+    }
+
+    fn verify_children(&mut self, origin: &Station, holds: Holds) -> bool {
+        let Some(fan_out) = &origin.fan_out else { return false };
+        let children: Vec<Position> = self.board.children_of(&origin.id).map(|child| child.position).collect();
+        let went_back = children.iter().filter(|child| self.verify_card(**child, &fan_out.child_entry, holds)).count();
+        // Each waits its turn again, in case it depends on another that went back.
+        for child in children.into_iter().filter(|_| went_back > 0) {
+            let card = self.board.card(child);
+            let is_pending = |id| self.board.find(id).is_some_and(|needed| needed.state != State::Complete);
+            if card.state == State::Ready && card.assignment.depends_on.iter().any(is_pending) {
+                self.set(child, State::Waiting);
+            }
+        }
+        went_back > 0
+    }
+
+    /// Later checkpoints become stale rather than void, so those that do not depend on this station are reused.
+    fn take_back(&mut self, position: Position, to: &Station) {
+        let later: Vec<&Station> = self.flow.chain(&to.id).collect();
+        self.downgrade(position, Standing::Stale, |id| later.iter().any(|station| station.id == *id));
+        for station in later.iter().filter(|station| station.fan_out.is_some()) {
+            self.retire_children(&station.id, Standing::Stale);
+        }
+        self.arrive(position, &to.id);
+        self.board.note(self.now, "invalidated", Some(position), "its work, its inputs or its outputs have changed");
+    }
+}
