@@ -1,0 +1,69 @@
+//! A thread that keeps the outbox drained, so that no run waits for a channel.
+
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use conduit_store::{Home, Millis, RunId, Store, StoreError, millis, now, time_until};
+
+use crate::channel::Channels;
+use crate::sender::Sender;
+
+/// The backstop for a lost wake-up, and the wait after the store has failed.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
+
+enum Word {
+    Look,
+    /// Stop once nothing falls due before then.
+    FinishBy(Millis),
+}
+
+pub struct Courier {
+    words: mpsc::Sender<Word>,
+    thread: JoinHandle<()>,
+}
+
+impl Courier {
+    /// Sends the messages of one run, or of all.
+    pub fn start(home: Home, channels: Channels, run: Option<RunId>) -> Self {
+        let (words, heard) = mpsc::channel();
+        let thread = std::thread::spawn(move || match Store::open(&home) {
+            Ok(store) => serve(Sender { store, channels, run }, &heard),
+            Err(error) => complain(error),
+        });
+        Self { words, thread }
+    }
+
+    pub fn wake(&self) {
+        let _ = self.words.send(Word::Look);
+    }
+
+    /// Sends what is due now or falls due within `patience`. The rest stays in the outbox.
+    pub fn finish(self, patience: Duration) {
+        let _ = self.words.send(Word::FinishBy(now() + millis(patience)));
+        let _ = self.thread.join();
+    }
+}
+
+fn complain(error: StoreError) {
+    tracing::error!("messages cannot be sent: {error}");
+}
+
+fn serve(mut sender: Sender, heard: &Receiver<Word>) {
+    let mut finish_by = None;
+    loop {
+        let next = sender.drain().map_err(complain).ok().flatten();
+        if finish_by.is_some() && (next.is_none() || next > finish_by) {
+            return;
+        }
+        let first = match heard.recv_timeout(next.map_or(SWEEP_INTERVAL, time_until).min(SWEEP_INTERVAL)) {
+            Err(RecvTimeoutError::Disconnected) => return,
+            word => word.ok(),
+        };
+        for word in first.into_iter().chain(heard.try_iter()) {
+            if let Word::FinishBy(moment) = word {
+                finish_by = Some(moment);
+            }
+        }
+    }
+}
