@@ -1,0 +1,41 @@
+//! Kills kernels that have stopped showing signs of life. It only reads the store, because a frozen kernel may hold
+//! the write lock.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use conduit_store::{Millis, ProcessLock, RunId, Store, StoreError, now};
+
+use crate::Shared;
+use crate::supervisor::Slots;
+
+const INTERVAL: Duration = Duration::from_secs(1);
+/// How long a kernel may take to attach to its run.
+const LAUNCH_GRACE_MS: Millis = 60_000;
+
+pub(crate) fn start(shared: &Arc<Shared>, slots: Slots) -> Result<(), StoreError> {
+    let (mut store, home) = (Store::open(&shared.home)?, shared.home.clone());
+    std::thread::spawn(move || {
+        // Each has to be overdue twice running, so that kernels get their chance after the machine has slept.
+        let mut suspects: HashMap<RunId, Millis> = HashMap::new();
+        loop {
+            std::thread::sleep(INTERVAL);
+            let Ok(leased) = store.read(|tx| tx.runs_leased()) else { continue };
+            let mut deadlines: HashMap<RunId, Millis> =
+                slots.lock().iter().map(|(id, slot)| (id.clone(), slot.since + LAUNCH_GRACE_MS)).collect();
+            deadlines.extend(leased.into_iter().filter_map(|run| Some((run.id, run.lease_until?))));
+            deadlines.retain(|_, deadline| *deadline < now());
+            for (id, _) in deadlines.iter().filter(|(id, deadline)| suspects.get(*id) == Some(deadline)) {
+                let own = slots.lock().get(id).map(|slot| Arc::clone(&slot.kernel));
+                let lock = home.run(id).driver_lock();
+                if own.is_some() || ProcessLock::holder(&lock).is_some() {
+                    tracing::error!(run = %id, "its kernel has stopped renewing its lease, and is being killed");
+                    own.map_or_else(|| ProcessLock::evict(&lock), |kernel| kernel.kill());
+                }
+            }
+            suspects = deadlines;
+        }
+    });
+    Ok(())
+}

@@ -1,0 +1,142 @@
+//! The thread that stores events. Whatever has queued during one commit shares the next, so no timer is needed.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::mpsc::{self, SyncSender};
+use std::time::Duration;
+
+use conduit_engine::{Admission, Admitted, Arrival, admit};
+use conduit_flow::{FlowName, Purpose};
+use conduit_store::{ProcessLock, Store, StoreError, Tx};
+use tokio::sync::oneshot;
+
+use crate::Shared;
+use crate::catalog::Served;
+use crate::reply::{Outcome, Receipt, Refusal};
+use crate::supervisor::Notice;
+
+const QUEUE_MAX: usize = 4096;
+const BATCH_MAX: usize = 512;
+/// GitHub stops listening after ten seconds.
+const STORE_TIMEOUT: Duration = Duration::from_secs(8);
+
+type Arrivals = Vec<(Arc<Served>, Arrival)>;
+
+struct Job {
+    arrivals: Arrivals,
+    reply: oneshot::Sender<Vec<Receipt>>,
+}
+
+pub(crate) struct Writer(SyncSender<Job>);
+
+impl Writer {
+    /// Succeeds only once the events are on the disk.
+    pub async fn store(&self, arrivals: Arrivals) -> Result<Vec<Receipt>, Refusal> {
+        let (reply, replied) = oneshot::channel();
+        self.0.try_send(Job { arrivals, reply }).map_err(|_| Refusal::Unstored)?;
+        tokio::time::timeout(STORE_TIMEOUT, replied).await.ok().and_then(Result::ok).ok_or(Refusal::Unstored)
+    }
+}
+
+pub(crate) fn start(shared: &Arc<Shared>, mut store: Store) -> Writer {
+    let (jobs, queue) = mpsc::sync_channel::<Job>(QUEUE_MAX);
+    let shared = Arc::clone(shared);
+    std::thread::spawn(move || {
+        let mut failing = false;
+        while let Ok(first) = queue.recv() {
+            let mut batch = vec![first];
+            let stored = commit(&shared, &mut store, &mut batch, queue.try_iter().take(BATCH_MAX));
+            match &stored {
+                Err(error) if !failing => alert(&shared, &batch, error),
+                Ok(_) if failing => tracing::info!("events are being stored again"),
+                _ => {}
+            }
+            failing = stored.is_err();
+            for (job, receipts) in batch.into_iter().zip(stored.unwrap_or_default()) {
+                let _ = job.reply.send(receipts);
+            }
+        }
+    });
+    Writer(jobs)
+}
+
+/// `more` is read only once the write lock is held, so that the wait for it makes the batch larger.
+fn commit(
+    shared: &Shared,
+    store: &mut Store,
+    batch: &mut Vec<Job>,
+    more: impl Iterator<Item = Job>,
+) -> Result<Vec<Vec<Receipt>>, StoreError> {
+    let mut all = Vec::new();
+    let receipts = store.write(|tx| {
+        batch.extend(more);
+        let mut queues = Queues::measure(shared, tx)?;
+        let mut take = |(served, arrival): &(Arc<Served>, Arrival)| {
+            let admitted = admit(tx, &served.flow, arrival)?;
+            let receipt = queues.receipt(served, &admitted);
+            all.push(admitted);
+            Ok(receipt)
+        };
+        batch.iter().map(|job| job.arrivals.iter().map(&mut take).collect()).collect::<Result<_, StoreError>>()
+    })?;
+    // Work may start during the sync: anything that could not be redone syncs first, and that covers its event too.
+    for admitted in all.iter().filter(|admitted| admitted.stops_driver) {
+        ProcessLock::wake(&shared.home.run(&admitted.run_id).driver_lock());
+    }
+    if all.iter().any(|admitted| admitted.announced) {
+        shared.courier.wake();
+    }
+    shared.tell(Notice::Look);
+    store.sync()?;
+    Ok(receipts)
+}
+
+/// How many runs hold or await a slot in each flow, counted only as far as it matters.
+struct Queues {
+    lengths: HashMap<FlowName, (u32, u32)>,
+    slots: u32,
+}
+
+impl Queues {
+    fn measure(shared: &Shared, tx: &Tx) -> Result<Self, StoreError> {
+        let (slots, mut lengths) = (shared.settings.max_concurrent_runs, HashMap::new());
+        for (name, served) in shared.catalog.flows().iter() {
+            let limit = served.flow.max_concurrent_runs.unwrap_or(slots).min(slots);
+            lengths.insert(name.clone(), (tx.runs_queued_count(name, limit)?, limit));
+        }
+        Ok(Self { lengths, slots })
+    }
+
+    /// Returns whether a slot was free.
+    fn join(&mut self, flow: &FlowName) -> bool {
+        let taken: u32 = self.lengths.values().map(|(length, _)| length).sum();
+        let room = self.lengths.get_mut(flow).filter(|(length, limit)| length < limit && taken < self.slots);
+        room.map(|(length, _)| *length += 1).is_some()
+    }
+
+    fn receipt(&mut self, served: &Served, admitted: &Admitted) -> Receipt {
+        let (outcome, reason) = match admitted.admission {
+            Admission::Accepted if self.join(&served.name) => (Outcome::Accepted, None),
+            Admission::Accepted => (Outcome::Queued, None),
+            Admission::Coalesced => (Outcome::Coalesced, None),
+            Admission::Withdrawn => (Outcome::Accepted, Some("it matches `cancel_when`")),
+            Admission::Duplicate => (Outcome::Duplicate, None),
+            Admission::Ignored => (Outcome::Filtered, Some("it matches `cancel_when`, and its subject has no run")),
+            Admission::PassLimit => (Outcome::PassLimit, None),
+            Admission::NotAppendable => (Outcome::RunNotAppendable, None),
+        };
+        let run_id = (outcome != Outcome::Filtered).then(|| admitted.run_id.clone());
+        Receipt { outcome, run_id, flow: served.name.clone(), reason: reason.map(str::to_owned) }
+    }
+}
+
+fn alert(shared: &Arc<Shared>, batch: &[Job], error: &StoreError) {
+    let text = format!("Conduit is refusing events, because {error}");
+    tracing::error!("{text}");
+    let mut flows = batch.iter().flat_map(|job| &job.arrivals).map(|(served, _)| &served.flow);
+    let own = flows.find_map(|flow| flow.egress_for(Purpose::Alerts).next());
+    if let Some(to) = shared.settings.alert_channel.as_ref().or(own).cloned() {
+        let shared = Arc::clone(shared);
+        std::thread::spawn(move || shared.channels().alert_directly(&to, &text));
+    }
+}
