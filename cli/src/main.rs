@@ -1,1 +1,91 @@
-fn main() {}
+//! The `conduit` binary: the only place where the parts are wired together.
+
+mod commands;
+mod driving;
+mod exit;
+mod home;
+mod out;
+mod serving;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use conduit_flow::Vendors;
+
+use commands::*;
+use exit::Exit;
+use home::HomePath;
+
+const VENDORS: Vendors =
+    Vendors { signature_schemes: conduit_adapters::webhook::SCHEMES, egress_kinds: conduit_channels::EGRESS_KINDS };
+
+/// Turns webhooks into durable, confined runs that report to Slack
+#[derive(Parser)]
+#[command(name = "conduit", version)]
+struct Cli {
+    /// Where state is kept [default: $CONDUIT_HOME, $STATE_DIRECTORY, or ~/.local/state/conduit]
+    #[arg(long, global = true, value_name = "DIR", display_order = 100)]
+    home: Option<PathBuf>,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Accept webhooks and run their flows
+    Listen(listen::Args),
+    /// Listen with throwaway secrets, and print what would go to Slack
+    Dev(dev::Args),
+    /// Sign an event and post it to a running listener
+    Send(send::Args),
+    /// Run a flow once, by hand
+    Run(run::Args),
+    /// Go on with a run that was interrupted or halted
+    Resume(resume::Args),
+    /// Release a run's held or scrapped cards
+    Retry(retry::Args),
+    /// Stop a run's pass and all its processes
+    Cancel(cancel::Args),
+    /// List runs, or show one
+    Status(status::Args),
+    /// List the events that were acknowledged, or replay one
+    Events(events::Args),
+    /// Show what happened in a run
+    Journal(journal::Args),
+    /// Show what a run's commands printed
+    Logs(logs::Args),
+    /// Check a flow, or a manifest and its flows
+    Validate(validate::Args),
+    /// Describe a flow, as text or as a Mermaid diagram
+    Explain(explain::Args),
+}
+
+fn main() -> ExitCode {
+    // Before anything else, because a keeper must have one thread and should start quickly.
+    if std::env::args_os().nth(1).is_some_and(|first| first == conduit_sandbox::KEEPER_ARGUMENT) {
+        return conduit_sandbox::serve().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
+    let Cli { home, command } = Cli::parse();
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false).init();
+    // With a handler, a write past `ulimit -f` fails like one to a full disk, instead of killing the process.
+    let _ = signal_hook::flag::register(signal_hook::consts::SIGXFSZ, std::sync::Arc::default());
+
+    let home = HomePath::new(home);
+    let result = match command {
+        Command::Listen(args) => listen::run(args, &home),
+        Command::Dev(args) => dev::run(args, &home),
+        Command::Send(args) => send::run(args, &home),
+        Command::Run(args) => run::run(args, &home),
+        Command::Resume(args) => resume::run(args, &home),
+        Command::Retry(args) => retry::run(args, &home),
+        Command::Cancel(args) => cancel::run(args, &home),
+        Command::Status(args) => status::run(args, &home),
+        Command::Events(args) => events::run(args, &home),
+        Command::Journal(args) => journal::run(args, &home),
+        Command::Logs(args) => logs::run(args, &home),
+        Command::Validate(args) => validate::run(args),
+        Command::Explain(args) => explain::run(args),
+    };
+    result.unwrap_or_else(|error| Exit::report(&error)).into()
+}

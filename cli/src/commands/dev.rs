@@ -1,0 +1,93 @@
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use conduit_channels::Mode;
+use conduit_engine::Environment;
+use conduit_flow::{Flow, Manifest};
+use conduit_store::Home;
+
+use super::send::{self, Delivery};
+use crate::exit::{Exit, Usage};
+use crate::home::HomePath;
+use crate::out;
+use crate::serving::{ListenerCard, Options, find_manifest, self_named};
+
+const SAMPLE_FILE: &str = "sample.json";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A flow, a manifest, or a directory that holds flow.yaml or conduit.yaml
+    path: PathBuf,
+    /// Send each flow the sample.json that lies beside it
+    #[arg(long)]
+    sample: bool,
+    #[command(flatten)]
+    options: Options,
+}
+
+pub fn run(args: Args, home: &HomePath) -> anyhow::Result<Exit> {
+    let manifest = match find_manifest(&args.path) {
+        Some(path) => Manifest::load(&path)?,
+        None => Manifest { flows: vec![self_named(&args.path)?], ..Manifest::default() },
+    };
+    let load = |(_, path): &(_, PathBuf)| conduit_flow::load(path, crate::VENDORS);
+    let flows: Vec<Flow> = manifest.flows.iter().map(load).collect::<Result<_, _>>()?;
+    let secrets = throwaway_secrets(&flows);
+    let samples = if args.sample { samples(&flows, &secrets)? } else { Vec::new() };
+    let mut settings = args.options.settings(manifest, Mode::Local)?;
+    settings.environment = secrets.clone();
+
+    // Never the default home: a listener there would run real queued events, and print their messages.
+    let scratch;
+    let home = Home::create(match &home.chosen {
+        Some(path) => path,
+        None => {
+            scratch = tempfile::Builder::new().prefix("conduit-dev-").tempdir()?;
+            scratch.path()
+        }
+    })?;
+    conduit_listener::listen(home.clone(), settings, |address| {
+        let card = ListenerCard { address, secrets };
+        card.publish(&home);
+        let _ = out::say(greeting(&flows, &card, &home));
+        std::thread::spawn(move || samples.iter().for_each(|sample| send_sample(sample, address)));
+    })?;
+    Ok(Exit::Success)
+}
+
+/// A secret that is set is used, so that a real sender can be tried.
+fn throwaway_secrets(flows: &[Flow]) -> Environment {
+    let names = flows.iter().flat_map(|flow| &flow.ingress).map(|binding| binding.secret_env.clone());
+    let unset = names.filter(|name| std::env::var(name).unwrap_or_default().trim().is_empty());
+    Environment(unset.map(|name| (name, uuid::Uuid::new_v4().simple().to_string())).collect())
+}
+
+fn samples(flows: &[Flow], secrets: &Environment) -> anyhow::Result<Vec<Delivery>> {
+    let sampled = flows.iter().map(|flow| (flow, flow.dir().join(SAMPLE_FILE))).filter(|(_, path)| path.exists());
+    let samples: Vec<Delivery> =
+        sampled.map(|(flow, path)| Delivery::new(flow, None, &path, secrets)).collect::<Result<_, _>>()?;
+    if samples.is_empty() {
+        return Err(Usage(format!("there is no sample to send; save an event as {SAMPLE_FILE} beside the flow")).into());
+    }
+    Ok(samples)
+}
+
+fn send_sample(sample: &Delivery, address: SocketAddr) {
+    let _ = out::say(match sample.post(&send::url_of(address)) {
+        Ok((status, reply)) => format!("sent the sample: {status} {reply}"),
+        Err(error) => format!("the sample was not sent: {error}"),
+    });
+}
+
+fn greeting(flows: &[Flow], card: &ListenerCard, home: &Home) -> String {
+    let mut lines = vec![format!("listening on http://{}", card.address)];
+    for (flow, binding) in flows.iter().flat_map(|flow| flow.ingress.iter().map(move |binding| (flow, binding))) {
+        let secret = card.secrets.0.get(&binding.secret_env).map(|secret| format!("={secret}")).unwrap_or_default();
+        lines.push(format!("  {}: POST {}, signed with {}{secret}", flow.name, binding.route, binding.secret_env));
+    }
+    lines.push("To send events and look at runs from another terminal:".to_owned());
+    lines.push(format!("  export CONDUIT_HOME={}", home.path().display()));
+    lines.extend(flows.first().map(|flow| format!("  conduit send {} EVENT.json; conduit status", flow.name)));
+    lines.push("Messages appear below. Ctrl-C stops.".to_owned());
+    lines.join("\n")
+}

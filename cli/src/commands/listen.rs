@@ -1,0 +1,59 @@
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+
+use conduit_channels::Mode;
+use conduit_engine::Environment;
+use conduit_flow::{FlowName, Manifest};
+
+use crate::exit::{Exit, Usage};
+use crate::home::HomePath;
+use crate::out;
+use crate::serving::{ListenerCard, Options, self_named};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A conduit.yaml that lists the flows
+    #[arg(long, value_name = "FILE", required_unless_present = "flows", conflicts_with = "flows")]
+    manifest: Option<PathBuf>,
+    /// The flows to serve; without a name, a flow goes by its own
+    #[arg(long, value_name = "NAME=PATH,…", value_delimiter = ',')]
+    flows: Vec<String>,
+    /// Check the flows, their secrets and this host, and exit
+    #[arg(long)]
+    validate: bool,
+    #[command(flatten)]
+    options: Options,
+}
+
+pub fn run(args: Args, home: &HomePath) -> anyhow::Result<Exit> {
+    let manifest = match &args.manifest {
+        Some(path) => Manifest::load(path)?,
+        None => Manifest { flows: named_flows(&args.flows)?, ..Manifest::default() },
+    };
+    let mut settings = args.options.settings(manifest, Mode::Live)?;
+    settings.tolerate_broken_flows = args.manifest.is_some();
+    if args.validate {
+        let problems = conduit_listener::check(&std::path::absolute(home.path()?)?, &settings);
+        let exit = problems.into_iter().map(|problem| Exit::report(&problem.into())).fold(None, |_, exit| Some(exit));
+        return exit.map_or_else(|| out::say("ready to listen").map(|()| Exit::Success), Ok);
+    }
+    let home = home.create()?;
+    conduit_listener::listen(home.clone(), settings, |address| {
+        ListenerCard { address, secrets: Environment::default() }.publish(&home);
+        tracing::info!("listening on http://{address}");
+    })?;
+    Ok(Exit::Success)
+}
+
+fn named_flows(entries: &[String]) -> anyhow::Result<Vec<(FlowName, PathBuf)>> {
+    let named = |entry: &String| match entry.split_once('=') {
+        Some((name, path)) => Ok((name.trim().parse().map_err(|error| Usage(format!("{error}")))?, path.into())),
+        None => self_named(Path::new(entry)),
+    };
+    let flows: Vec<(FlowName, PathBuf)> = entries.iter().map(named).collect::<anyhow::Result<_>>()?;
+    let mut seen = HashSet::new();
+    match flows.iter().find(|(name, _)| !seen.insert(name)) {
+        Some((name, _)) => Err(Usage(format!("--flows names {name} twice; give each flow a name of its own")).into()),
+        None => Ok(flows),
+    }
+}

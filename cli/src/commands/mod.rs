@@ -1,0 +1,16 @@
+pub mod cancel;
+pub mod dev;
+pub mod events;
+pub mod explain;
+pub mod journal;
+pub mod listen;
+pub mod logs;
+pub mod resume;
+pub mod retry;
+pub mod run;
+pub mod send;
+pub mod status;
+pub mod validate;
+
+/// How many of the latest rows a listing shows to a person.
+const LISTED_MAX: u32 = 50;

@@ -1,0 +1,128 @@
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+
+use anyhow::anyhow;
+use conduit_adapters::{http_client, webhook, with_causes};
+use conduit_engine::Environment;
+use conduit_flow::{Flow, FlowName, Selector, Test};
+use conduit_store::Store;
+use reqwest::StatusCode;
+use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
+
+use crate::exit::{Exit, Usage};
+use crate::home::HomePath;
+use crate::out;
+use crate::serving::{ListenerCard, PORT_DEFAULT};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The name that the flow is served under, or its path
+    flow: String,
+    /// The file that holds the event's JSON
+    event: PathBuf,
+    /// The listener's address [default: the one that uses this home]
+    #[arg(long, conflicts_with = "port")]
+    url: Option<String>,
+    /// The listener's port on this machine
+    #[arg(long)]
+    port: Option<u16>,
+    /// Which of the flow's routes [default: its first]
+    #[arg(long, value_name = "PATH")]
+    route: Option<String>,
+    /// The delivery id [default: a new one]
+    #[arg(long)]
+    id: Option<String>,
+    /// Add or replace a header, such as 'X-GitHub-Event: push'; may be repeated
+    #[arg(short = 'H', long = "header", value_name = "NAME: VALUE")]
+    headers: Vec<String>,
+}
+
+pub fn run(args: Args, home: &HomePath) -> anyhow::Result<Exit> {
+    let (home, store) = home.open()?.unzip();
+    let card = home.as_ref().and_then(ListenerCard::read);
+    let flow = match served_flow(store, &args.flow)? {
+        Some(flow) => flow,
+        None => conduit_flow::load(Path::new(&args.flow), crate::VENDORS)?,
+    };
+    let local = |port| SocketAddr::from((Ipv4Addr::LOCALHOST, port));
+    let address = args.port.map(local).or(card.as_ref().map(|card| card.address)).unwrap_or(local(PORT_DEFAULT));
+    let secrets = card.map(|card| card.secrets).unwrap_or_default();
+
+    let mut delivery = Delivery::new(&flow, args.route.as_deref(), &args.event, &secrets)?;
+    if let Some(id) = &args.id {
+        delivery.set(webhook::DELIVERY_HEADER, id)?;
+    }
+    for header in &args.headers {
+        let (name, value) =
+            header.split_once(':').ok_or_else(|| Usage(format!("write {header:?} as 'Name: value'")))?;
+        delivery.set(name.trim(), value.trim())?;
+    }
+    let (status, reply) = delivery.post(&args.url.unwrap_or_else(|| url_of(address)))?;
+    if !status.is_success() {
+        return Err(anyhow!("the listener answered {status}: {reply}"));
+    }
+    out::say(reply).map(|()| Exit::Success)
+}
+
+fn served_flow(store: Option<Store>, name: &str) -> anyhow::Result<Option<Flow>> {
+    let (Some(mut store), Ok(name)) = (store, name.parse::<FlowName>()) else { return Ok(None) };
+    let source = store.read(|tx| tx.flow_served(&name)?.map(|served| tx.source_get(&served.source)).transpose())?;
+    Ok(source.map(conduit_flow::restore).transpose()?)
+}
+
+pub fn url_of(address: SocketAddr) -> String {
+    if address.ip().is_unspecified() {
+        format!("http://localhost:{}", address.port())
+    } else {
+        format!("http://{address}")
+    }
+}
+
+pub struct Delivery {
+    route: String,
+    headers: HeaderMap,
+    body: Vec<u8>,
+}
+
+impl Delivery {
+    /// A header that the binding filters on gets the first value that it accepts.
+    pub fn new(flow: &Flow, route: Option<&str>, event: &Path, secrets: &Environment) -> Result<Self, Usage> {
+        let binding = flow.ingress.iter().find(|binding| route.is_none_or(|route| binding.route == route));
+        let binding =
+            binding.ok_or_else(|| Usage(format!("flow {} has no such webhook in `channels.ingress`", flow.name)))?;
+        let secret = secrets.get(&binding.secret_env).filter(|secret| !secret.trim().is_empty()).ok_or_else(|| {
+            let fix = "set it to the listener's secret, or use the same home as `conduit dev`";
+            Usage(format!("{} is unset or blank; {fix}", binding.secret_env))
+        })?;
+        let body = std::fs::read(event).map_err(|error| Usage(format!("cannot read {}: {error}", event.display())))?;
+        let signature = webhook::sign(&secret.into(), &body);
+
+        let mut delivery = Self { route: binding.route.clone(), headers: HeaderMap::new(), body };
+        delivery.set(CONTENT_TYPE.as_str(), "application/json")?;
+        delivery.set(webhook::SIGNATURE_HEADER, &signature)?;
+        delivery.set(webhook::DELIVERY_HEADER, &uuid::Uuid::new_v4().to_string())?;
+        for condition in &binding.when {
+            if let (Selector::Header(name), Test::In(values)) = (&condition.selector, &condition.test) {
+                values.first().map_or(Ok(()), |value| delivery.set(name, value))?;
+            }
+        }
+        Ok(delivery)
+    }
+
+    fn set(&mut self, name: &str, value: &str) -> Result<(), Usage> {
+        let header = HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok());
+        let (name, value) = header.ok_or_else(|| Usage(format!("{name:?}: {value:?} is not a valid header")))?;
+        self.headers.insert(name, value);
+        Ok(())
+    }
+
+    pub fn post(&self, base_url: &str) -> anyhow::Result<(StatusCode, String)> {
+        let url = format!("{}{}", base_url.trim_end_matches('/').trim_end_matches(&self.route), self.route);
+        let exchange = || {
+            let response =
+                http_client(&url)?.post(&url).headers(self.headers.clone()).body(self.body.clone()).send()?;
+            reqwest::Result::Ok((response.status(), response.text()?))
+        };
+        exchange().map_err(|error| anyhow!("no listener answered at {url}: {}", with_causes(&error)))
+    }
+}

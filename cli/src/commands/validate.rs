@@ -1,0 +1,46 @@
+use std::path::PathBuf;
+
+use conduit_flow::{Manifest, Rejected};
+use serde_json::json;
+
+use crate::exit::Exit;
+use crate::out::{self, Out};
+use crate::serving::find_manifest;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A flow, a manifest, or a directory that holds flow.yaml or conduit.yaml
+    #[arg(required = true)]
+    paths: Vec<PathBuf>,
+    /// Print each problem as a JSON object on a line of its own
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: Args) -> anyhow::Result<Exit> {
+    let (mut out, mut flows, mut rejections) = (Out::new(), Vec::new(), Vec::new());
+    for path in args.paths {
+        match find_manifest(&path).map(|manifest| Manifest::load(&manifest)) {
+            None => flows.push(path),
+            Some(Ok(manifest)) => flows.extend(manifest.flows.into_iter().map(|(_, path)| path)),
+            Some(Err(rejected)) => rejections.push(rejected),
+        }
+    }
+    for path in flows {
+        match conduit_flow::load(&path, crate::VENDORS) {
+            Ok(_) if args.json => {}
+            Ok(flow) => out.line(format_args!("{}: flow {} is valid", path.display(), flow.name))?,
+            Err(rejected) => rejections.push(rejected),
+        }
+    }
+    for rejected @ Rejected { path, problems, .. } in &rejections {
+        if !args.json {
+            out::note(rejected);
+        }
+        for it in problems.iter().filter(|_| args.json) {
+            let file = path.to_string_lossy();
+            out.json(&json!({ "file": file, "line": it.line, "code": it.code, "message": it.message, "fix": it.fix }))?;
+        }
+    }
+    out.finish().map(|()| if rejections.is_empty() { Exit::Success } else { Exit::Usage })
+}

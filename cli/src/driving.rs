@@ -1,0 +1,145 @@
+//! Connects a kernel to its channels, for every command that drives a run.
+
+use std::io::{self, Write};
+use std::sync::Arc;
+use std::time::Duration;
+
+use conduit_channels::{Channels, Courier, Mode};
+use conduit_engine::control::{find_run, pinned_flow};
+use conduit_engine::{Driven, Environment, Kernel, Start, report};
+use conduit_flow::Flow;
+use conduit_listener::{Order, RELEASED_LINE};
+use conduit_store::{Home, Outcome, ProcessLock, Run, RunId, Store};
+
+use crate::exit::Exit;
+use crate::out::{self, Out};
+
+/// How long a run by hand stays to see its messages delivered.
+const SEND_PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// How many stations may work at once [default: the flow's `defaults.concurrency`]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1024))]
+    pub concurrency: Option<u32>,
+    /// Print the run's state as JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+/// Starts its thread, and so a TLS client, only for a run that has something to say.
+struct Mail<F> {
+    start: F,
+    courier: Option<Courier>,
+}
+
+impl<F: FnMut() -> Option<Courier>> Mail<F> {
+    fn wake(&mut self) {
+        match &self.courier {
+            Some(courier) => courier.wake(),
+            None => self.courier = (self.start)(),
+        }
+    }
+
+    fn finish(self, patience: Duration) {
+        self.courier.into_iter().for_each(|courier| courier.finish(patience));
+    }
+}
+
+/// Waits for the listener to name a run, and drives it.
+pub fn for_listener(home: Home) -> anyhow::Result<Exit> {
+    let mut kernel = Kernel::new(home.clone())?;
+    kernel.warm_up();
+    let order = io::read_to_string(io::stdin())?;
+    if order.is_empty() {
+        return Ok(Exit::Success);
+    }
+    let Order { run_id, secrets, mode } = serde_json::from_str(&order)?;
+    kernel.environment = secrets.clone();
+    let start = || Some(Courier::start(home.clone(), Channels::new(mode, &secrets), Some(run_id.clone())));
+    let mut mail = Mail { start, courier: None };
+    if let Driven::To(run) = kernel.drive(&run_id, &Start::Due, &mut || mail.wake())? {
+        let outcome = run.outcome.map(|outcome| outcome.to_string()).unwrap_or_default();
+        tracing::info!(run = %run.id, pass = run.passes, reason = run.reason, "{outcome}");
+    }
+    let _ = io::stderr().write_all(format!("{RELEASED_LINE}\n").as_bytes());
+    mail.finish(Duration::ZERO);
+    Ok(Exit::Success)
+}
+
+/// Drives the run in this process, and prints how it ended.
+pub fn by_hand(home: &Home, id: &RunId, start: &Start, options: &Options) -> anyhow::Result<Exit> {
+    let (run, exit) = match drive(home, id, start, options)? {
+        Driven::AlreadyApplied(run) => {
+            out::note("earlier passes have covered all these events, so there is nothing to do");
+            (run, Some(Exit::Success))
+        }
+        Driven::To(run) | Driven::NothingToDo(run) => (run, None),
+    };
+    let exit = exit.unwrap_or(Exit::of_outcome(run.outcome));
+    let mut out = Out::new();
+    if options.json {
+        out.json(&report::summary(home, run.clone(), || Ok(run))?)?;
+    } else {
+        out.line(describe(&run))?;
+    }
+    out.finish().map(|()| exit)
+}
+
+pub fn drive(home: &Home, id: &RunId, start: &Start, options: &Options) -> anyhow::Result<Driven> {
+    let mut kernel = Kernel::new(home.clone())?;
+    kernel.concurrency = options.concurrency;
+    let managed = kernel.store().read(|tx| tx.run_find(id))?.is_some_and(|run| run.managed);
+    let start_courier = || {
+        let channels = |mode| Channels::new(mode, &Environment::default());
+        let mode = match channels(Mode::Live).missing_variable() {
+            None => Mode::Live,
+            // The listener has the token, and will send them.
+            Some(_) if managed => return None,
+            Some(variable) => {
+                out::note(format_args!("{variable} is not set, so messages are printed instead of posted"));
+                Mode::Aside
+            }
+        };
+        Some(Courier::start(home.clone(), channels(mode), Some(id.clone())))
+    };
+    let mut mail = Mail { start: start_courier, courier: None };
+    let driven = kernel.drive(id, start, &mut || mail.wake())?;
+    if kernel.store().read(|tx| tx.message_next(Some(id)))?.is_some() {
+        mail.wake();
+    }
+    if managed {
+        ProcessLock::wake(&home.listener_lock());
+    }
+    mail.finish(SEND_PATIENCE);
+    Ok(driven)
+}
+
+pub fn describe(run: &Run) -> String {
+    let Run { id, passes, .. } = run;
+    let outcome = run.outcome.map_or("running".to_owned(), |outcome| outcome.to_string());
+    let pass = if *passes > 1 { format!(", pass {passes}") } else { String::new() };
+    let reason = run.reason.as_deref().map(|reason| format!("\n    {}", out::indented(reason))).unwrap_or_default();
+    let advice = match run.outcome {
+        Some(Outcome::Scrapped) => format!("\nsee `conduit logs {id}`, then try again with `conduit retry --run {id}`"),
+        Some(Outcome::Held) => {
+            format!("\ngo on with `conduit retry --run {id}`, or end it with `conduit cancel --run {id}`")
+        }
+        Some(Outcome::Halted) => format!("\ngo on with `conduit resume --run {id}`"),
+        _ => String::new(),
+    };
+    let workspace = run.workspace.as_ref().map(|path| format!("\nworkspace: {}", path.display())).unwrap_or_default();
+    format!("run {id}{pass}: {outcome}{reason}{workspace}{advice}")
+}
+
+/// The flow as it is on the disk now: at `path`, or else where the run first read it.
+pub fn reread_flow(store: &mut Store, id: &RunId, path: Option<std::path::PathBuf>) -> anyhow::Result<Arc<Flow>> {
+    let pinned = store.read(|tx| pinned_flow(tx, &find_run(tx, id)?))?;
+    let flow = conduit_flow::load(&path.unwrap_or(pinned.source.path), crate::VENDORS)?;
+    if flow.name != pinned.name {
+        return Err(
+            crate::exit::Usage(format!("run {id} belongs to flow {}, not to {}", pinned.name, flow.name)).into()
+        );
+    }
+    Ok(Arc::new(flow))
+}

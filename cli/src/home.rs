@@ -1,0 +1,47 @@
+//! Which directory is the home.
+
+use std::path::PathBuf;
+
+use conduit_engine::EngineError;
+use conduit_engine::control::find_run;
+use conduit_store::{Home, Run, RunId, Store};
+
+use crate::exit::Usage;
+
+pub struct HomePath {
+    /// By `--home` or `CONDUIT_HOME`.
+    pub chosen: Option<PathBuf>,
+}
+
+fn variable(name: &str) -> Option<PathBuf> {
+    std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+impl HomePath {
+    pub fn new(flag: Option<PathBuf>) -> Self {
+        Self { chosen: flag.or_else(|| variable("CONDUIT_HOME")) }
+    }
+
+    pub fn path(&self) -> Result<PathBuf, Usage> {
+        // systemd separates several state directories with colons.
+        let systemd = || std::env::split_paths(&variable("STATE_DIRECTORY")?).next();
+        let xdg = || variable("XDG_STATE_HOME").or_else(|| Some(std::env::home_dir()?.join(".local/state")));
+        let found = self.chosen.clone().or_else(systemd).or_else(|| Some(xdg()?.join("conduit")));
+        found.ok_or_else(|| Usage("there is nowhere to keep state; give --home or set CONDUIT_HOME".to_owned()))
+    }
+
+    pub fn create(&self) -> anyhow::Result<Home> {
+        Ok(Home::create(&self.path()?)?)
+    }
+
+    /// `None` if nothing has been stored there.
+    pub fn open(&self) -> anyhow::Result<Option<(Home, Store)>> {
+        Home::find(&self.path()?)?.map(|home| Ok((home.clone(), Store::open(&home)?))).transpose()
+    }
+
+    pub fn open_run(&self, id: &RunId) -> anyhow::Result<(Home, Store, Run)> {
+        let (home, mut store) = self.open()?.ok_or_else(|| EngineError::UnknownRun(id.clone()))?;
+        let run = store.read(|tx| find_run(tx, id))?;
+        Ok((home, store, run))
+    }
+}
