@@ -13,6 +13,7 @@ use crate::{http_client, with_causes};
 
 pub const KIND: &str = "slack";
 pub const TOKEN_VARIABLE: &str = "SLACK_BOT_TOKEN";
+pub const TIMEOUT_VARIABLE: &str = "SLACK_FETCH_TIMEOUT_MS";
 pub const BASE_URL_VARIABLE: &str = "SLACK_API_BASE_URL";
 
 const BASE_URL_DEFAULT: &str = "https://slack.com";

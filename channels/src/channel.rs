@@ -11,6 +11,7 @@ use conduit_store::{Message, Posted};
 /// The values of an egress entry's `type`.
 pub const EGRESS_KINDS: &[&str] = &[slack::KIND];
 
+const CALL_TIMEOUT_DEFAULT: Duration = Duration::from_secs(10);
 /// Slack's clock and ours may differ by this much.
 const CLOCK_SKEW_SECS: i64 = 600;
 
@@ -28,13 +29,16 @@ pub enum Mode {
 pub struct Channels {
     mode: Mode,
     slack: Option<Slack>,
+    pub(crate) call_timeout: Duration,
 }
 
 impl Channels {
     pub fn new(mode: Mode, environment: &Environment) -> Self {
         let token = environment.get(slack::TOKEN_VARIABLE).filter(|token| !token.trim().is_empty());
         let base_url = environment.get(slack::BASE_URL_VARIABLE).filter(|url| !url.is_empty());
-        Self { mode, slack: token.map(|token| Slack::new(token.trim().into(), base_url)) }
+        let timeout_ms = environment.get(slack::TIMEOUT_VARIABLE).and_then(|text| text.trim().parse().ok());
+        let call_timeout = timeout_ms.filter(|ms| *ms > 0).map_or(CALL_TIMEOUT_DEFAULT, Duration::from_millis);
+        Self { mode, call_timeout, slack: token.map(|token| Slack::new(token.trim().into(), base_url)) }
     }
 
     /// The variable that has to be set before messages can be sent.
@@ -74,15 +78,10 @@ impl Channels {
         }
     }
 
-    pub(crate) fn find(
-        &self,
-        message: &Message,
-        thread: Option<&Posted>,
-        timeout: Duration,
-    ) -> Result<Option<Posted>, SendError> {
+    pub(crate) fn find(&self, message: &Message, thread: Option<&Posted>) -> Result<Option<Posted>, SendError> {
         let Some(slack) = self.service(&message.to)? else { return Ok(None) };
         let oldest = message.created_at / 1000 - CLOCK_SKEW_SECS;
-        Ok(slack.find(&placement(message, thread), oldest, timeout)?.map(posted))
+        Ok(slack.find(&placement(message, thread), oldest, self.call_timeout)?.map(posted))
     }
 
     fn print(&self, to: &Address, purpose: &str, text: &str) -> Posted {
@@ -101,7 +100,7 @@ impl Channels {
     pub fn alert_directly(&self, to: &Address, text: &str) {
         let post = Post { channel: &to.target, thread_ts: None, marker: "direct" };
         let sent = self.service(to).and_then(|service| match service {
-            Some(slack) => slack.post(&post, text, crate::sender::CALL_TIMEOUT).map(posted),
+            Some(slack) => slack.post(&post, text, self.call_timeout).map(posted),
             None => Ok(self.print(to, "alerts", text)),
         });
         if let Err(error) = sent {

@@ -7,7 +7,6 @@ use conduit_store::{Message, Millis, Posted, RunId, SendState, Store, StoreError
 
 use crate::channel::{Channels, SendError};
 
-pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long after a call's deadline its post may still turn up.
 const SETTLING_MS: Millis = 3_000;
 const BACKOFF_FIRST_MS: Millis = 500;
@@ -35,7 +34,7 @@ impl Sender {
 
     fn advance(&mut self, mut message: Message) -> Result<(), StoreError> {
         let in_doubt = message.state == SendState::Unsure && message.posted.is_none();
-        let until = now() + millis(CALL_TIMEOUT);
+        let until = now() + millis(self.channels.call_timeout);
         if !in_doubt {
             message.deadline = until;
         }
@@ -73,7 +72,7 @@ impl Sender {
 
     fn reconcile(&self, message: &mut Message, thread: Option<&Posted>) -> Result<(), SendError> {
         let (asked_at, settled_at) = (now(), message.deadline + SETTLING_MS);
-        match self.channels.find(message, thread, CALL_TIMEOUT)? {
+        match self.channels.find(message, thread)? {
             // What landed may be an older text.
             Some(at) if message.is_revised() => {
                 (message.posted, message.state, message.next_at) = (Some(at), SendState::Pending, Some(asked_at));

@@ -1,1 +1,173 @@
+//! The core on a made-up clock, with made-up workers, crashing at random. Each seed replays exactly.
 
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use conduit_flow::{Flow, Source};
+use conduit_store::{Assignment, Checkpoint, Home, Millis, Outcome, Request, RunId, State, Store};
+
+use crate::attach::{Attacher, Attachment, Compiled, Launch, Start};
+use crate::error::{EngineError, Result};
+use crate::pass::Pass;
+use crate::visit::{Product, Report, Setback, Visit};
+
+const SEEDS: u64 = 150;
+const TICKS_MAX: u32 = 2_000;
+/// After this, nothing goes wrong any more, and the run has to complete.
+const TROUBLED_TICKS: u32 = 120;
+const SLOTS: u32 = 3;
+
+const FLOW: &str = "
+flow: simulated
+budgets: {run: {wall_clock_minutes: 1000}, per_card: {max_execution_attempts: 2}}
+x-worker: &worker {command: x}
+stations:
+  - {id: plan, worker: *worker, outputs: [plan], fan_out: 5, child_entry: make, child_terminal: pay, resume_at: join}
+  - {id: make, worker: *worker, wip: 2, check: {critic: *worker, on_reject: make, rework_cap: 1}}
+  - {id: pay, worker: *worker, effectful: true}
+  - {id: join, worker: *worker, fan_in: all, check: {critic: *worker, on_reject: plan, rework_cap: 1}}
+  - {id: publish, worker: *worker, effectful: true, on_failure: scrap}
+";
+
+struct World {
+    random: fastrand::Rng,
+    store: Store,
+    flow: Arc<Flow>,
+    id: RunId,
+    now: Millis,
+    troubled: bool,
+    in_flight: Vec<Visit>,
+    /// Effects that have been started since a person last asked for a retry.
+    started_effects: HashSet<String>,
+    /// Visits whose result has been committed.
+    finished: HashSet<String>,
+}
+
+impl World {
+    fn attach(&mut self, start: &Start) -> Option<Pass> {
+        let Self { store, id, now, .. } = self;
+        let attached = store.write(|tx| {
+            match (Attacher { tx, id, compiled: &mut Compiled::default(), now: *now }).attach(start)? {
+                Attachment::Drive { mut run, flow, .. } => {
+                    run.take_lease(*now);
+                    run.outcome = None;
+                    Pass::open(tx, run, flow, SLOTS, *now).map(Some)
+                }
+                _ => Ok(None),
+            }
+        });
+        attached.unwrap()
+    }
+
+    fn report(&mut self, visit: &Visit) -> Report {
+        let station = self.flow.station(&visit.station).unwrap();
+        let luck = if self.troubled { self.random.u32(0..12) } else { u32::MAX };
+        let child = |n: u32| {
+            let depends_on = (n >= 3).then(|| format!("c{}", n - 3).parse().unwrap()).into_iter().collect();
+            (format!("c{n}").parse().unwrap(), Assignment { depends_on, ..Default::default() })
+        };
+        match luck {
+            0 => Err(Setback::Failed("failed".to_owned())),
+            1 => Err(Setback::Unknown("timed out".to_owned())),
+            _ => Ok(Product {
+                checkpoint: Checkpoint { stamp: String::new(), outputs: String::new() },
+                reused: false,
+                rejection: (luck < 5 && station.rework_target().is_some()).then(|| vec![format!("flaw {luck}")]),
+                message: None,
+                children: station.fan_out.as_ref().map(|_| Ok((0..self.random.u32(0..6)).map(child).collect())),
+            }),
+        }
+    }
+
+    /// Returns whether the driver is still there.
+    fn tick(&mut self, pass: &mut Pass) -> bool {
+        self.now += self.random.i64(0..400);
+        self.random.shuffle(&mut self.in_flight);
+        let ended = self.in_flight.split_off(self.random.usize(0..=self.in_flight.len()));
+        let reports: Vec<(u32, Report)> = ended.iter().map(|visit| (visit.slot, self.report(visit))).collect();
+        let succeeded: Vec<String> = ended
+            .iter()
+            .zip(&reports)
+            .filter(|(_, (_, it))| it.as_ref().is_ok_and(|it| it.rejection.is_none()))
+            .map(|(it, _)| it.idempotency_key.clone())
+            .collect();
+
+        let crash = if self.troubled { self.random.u32(0..16) } else { u32::MAX };
+        let stepped = self.store.write(|tx| -> Result<_> {
+            let step = pass.step(tx, reports, self.now)?;
+            if crash == 0 { Err(EngineError::RunBusy(self.id.clone())) } else { Ok(step) }
+        });
+        let step = match stepped {
+            Err(EngineError::RunBusy(_)) => return false,
+            stepped => stepped.unwrap(),
+        };
+        self.finished.extend(succeeded);
+        for visit in step.visits {
+            assert!(!self.finished.contains(&visit.idempotency_key), "a finished visit ran again: {visit:?}");
+            if self.flow.station(&visit.station).unwrap().effectful {
+                assert!(step.must_sync && self.started_effects.insert(visit.idempotency_key.clone()), "{visit:?}");
+            }
+            let is_done = |id| pass.board.find(id).unwrap().state == State::Complete;
+            assert!(visit.assignment.depends_on.iter().all(is_done), "{visit:?}");
+            self.in_flight.push(visit);
+        }
+        self.check_limits();
+        assert!(step.let_go || !self.in_flight.is_empty() || step.wake_at.is_some(), "it would wait for ever");
+        !step.let_go && crash != 1
+    }
+
+    fn check_limits(&self) {
+        let mut occupancy = HashMap::new();
+        self.in_flight.iter().for_each(|visit| *occupancy.entry(&visit.station).or_insert(0) += 1);
+        assert!(occupancy.iter().all(|(id, count)| *count <= self.flow.station(id).unwrap().wip));
+        assert!(self.in_flight.len() <= SLOTS as usize);
+    }
+
+    fn run_to_completion(&mut self) {
+        let launch =
+            Launch { flow: self.flow.clone(), input: None, in_place_root: None, append_pass: false, events: vec![] };
+        let mut driver = self.attach(&Start::Launch(launch));
+        for tick in 0..TICKS_MAX {
+            self.troubled = tick < TROUBLED_TICKS;
+            if driver.as_mut().is_some_and(|pass| self.tick(pass)) {
+                continue;
+            }
+            self.in_flight.clear();
+            let run = self.store.read(|tx| tx.run_find(&self.id)).unwrap().unwrap();
+            driver = match run.outcome {
+                Some(Outcome::Complete) => return assert_eq!((run.pass_open, run.request), (false, None::<Request>)),
+                Some(Outcome::Held | Outcome::Scrapped) => {
+                    self.started_effects.clear();
+                    self.attach(&Start::Retry { pass: None, rebind: None })
+                }
+                None => self.attach(&Start::Resume(None)),
+                Some(outcome) => panic!("{outcome}: {:?}", run.reason),
+            };
+        }
+        panic!("the run did not complete");
+    }
+}
+
+#[test]
+fn crashes_repeat_no_effect_and_no_finished_visit_and_the_run_completes() {
+    let dir = tempfile::tempdir().unwrap();
+    let home = Home::create(dir.path()).unwrap();
+    let source = Source { path: "/flow.yaml".into(), text: FLOW.into(), files: [].into(), scripts: [].into() };
+    let flow = Arc::new(conduit_flow::restore(source).unwrap());
+    let _keeps_the_log_open = Store::open(&home).unwrap();
+    for seed in 0..SEEDS {
+        println!("seed {seed}");
+        let mut world = World {
+            random: fastrand::Rng::with_seed(seed),
+            store: Store::open(&home).unwrap(),
+            flow: flow.clone(),
+            id: format!("seed-{seed}").parse().unwrap(),
+            now: 1,
+            troubled: true,
+            in_flight: Vec::new(),
+            started_effects: HashSet::new(),
+            finished: HashSet::new(),
+        };
+        world.run_to_completion();
+    }
+}

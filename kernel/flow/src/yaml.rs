@@ -16,6 +16,7 @@ use crate::problem::{Code, Problem};
 /// What a document may grow to once its aliases are expanded, counting each node as `NODE_BYTES` plus its text.
 const EXPANDED_BYTES_MAX: usize = 32 << 20;
 const NODE_BYTES: usize = 64;
+const OPEN_BRACKETS_MAX: usize = 1000;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Node {
@@ -40,6 +41,7 @@ pub(crate) struct Entry {
 
 /// Parses `text`, adding to `problems` whatever leaves the tree usable.
 pub(crate) fn parse(text: &str, problems: &mut Vec<Problem>) -> Result<Node, Problem> {
+    check_brackets(text)?;
     let read = |shape| {
         let pass = Pass { text, last: Cell::new((0, 0)), bytes: Cell::new(0), unspelled: Cell::new(false) };
         let node = Reader { pass: &pass, shape }.deserialize(serde_yaml::Deserializer::from_str(text));
@@ -49,6 +51,17 @@ pub(crate) fn parse(text: &str, problems: &mut Vec<Problem>) -> Result<Node, Pro
     let mut root = if unspelled { read(Some(&shape))?.0 } else { shape };
     resolve_keys(&mut root, problems);
     Ok(root)
+}
+
+/// The library scans the whole text before it applies its own limit on nesting, in time quadratic in open brackets.
+fn check_brackets(text: &str) -> Result<(), Problem> {
+    let mut open = 0_usize;
+    let too_deep = text.bytes().position(|byte| {
+        open = (open + usize::from(matches!(byte, b'[' | b'{'))).saturating_sub(matches!(byte, b']' | b'}').into());
+        open > OPEN_BRACKETS_MAX
+    });
+    let message = format!("more than {OPEN_BRACKETS_MAX} brackets are open here");
+    too_deep.map_or(Ok(()), |at| Err(Problem::new(Code::InvalidYaml, at..at, message, "close them, or nest less")))
 }
 
 fn syntax_problem(text: &str, error: &serde_yaml::Error) -> Problem {
