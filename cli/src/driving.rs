@@ -8,7 +8,7 @@ use conduit_channels::{Channels, Courier, Mode};
 use conduit_engine::control::{find_run, pinned_flow};
 use conduit_engine::{Driven, Environment, Kernel, Start, report};
 use conduit_flow::Flow;
-use conduit_listener::{Order, RELEASED_LINE};
+use conduit_listener::{Order, READY_LINE, RELEASED_LINE};
 use conduit_store::{Home, Outcome, ProcessLock, Run, RunId, Store};
 
 use crate::exit::Exit;
@@ -16,6 +16,8 @@ use crate::out::{self, Out};
 
 /// How long a run by hand stays to see its messages delivered.
 const SEND_PATIENCE: Duration = Duration::from_secs(30);
+/// A kernel that a large run has left bigger than this makes way for a new one.
+const RESIDENT_KIB_MAX: usize = 32 << 10;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -46,25 +48,40 @@ impl<F: FnMut() -> Option<Courier>> Mail<F> {
     }
 }
 
-/// Waits for the listener to name a run, and drives it.
+/// Drives the runs that the listener names, one after another, until it has no more.
 pub fn for_listener(home: Home) -> anyhow::Result<Exit> {
+    let report = |line: &str| _ = io::stderr().write_all(format!("{line}\n").as_bytes());
     let mut kernel = Kernel::new(home.clone())?;
     kernel.warm_up();
-    let order = io::read_to_string(io::stdin())?;
-    if order.is_empty() {
-        return Ok(Exit::Success);
+    for order in io::stdin().lines() {
+        let Order { run_id, secrets, mode } = serde_json::from_str(&order?)?;
+        kernel.environment = secrets.clone();
+        let start = || Some(Courier::start(home.clone(), Channels::new(mode?, &secrets), Some(run_id.clone())));
+        let (mut mail, mut announced) = (Mail { start, courier: None }, false);
+        let driven = kernel.drive(&run_id, &Start::Due, &mut || {
+            announced = true;
+            mail.wake();
+        })?;
+        if let Driven::To(Run { id, passes, outcome: Some(outcome), reason, .. }) = driven {
+            tracing::info!(run = %id, pass = passes, reason, "{outcome}");
+        }
+        let has_grown = resident_kib().is_none_or(|size| size > RESIDENT_KIB_MAX);
+        if announced || has_grown {
+            report(RELEASED_LINE);
+            mail.finish(Duration::ZERO);
+        }
+        if has_grown {
+            break;
+        }
+        report(READY_LINE);
+        kernel.warm_up();
     }
-    let Order { run_id, secrets, mode } = serde_json::from_str(&order)?;
-    kernel.environment = secrets.clone();
-    let start = || Some(Courier::start(home.clone(), Channels::new(mode, &secrets), Some(run_id.clone())));
-    let mut mail = Mail { start, courier: None };
-    if let Driven::To(run) = kernel.drive(&run_id, &Start::Due, &mut || mail.wake())? {
-        let outcome = run.outcome.map(|outcome| outcome.to_string()).unwrap_or_default();
-        tracing::info!(run = %run.id, pass = run.passes, reason = run.reason, "{outcome}");
-    }
-    let _ = io::stderr().write_all(format!("{RELEASED_LINE}\n").as_bytes());
-    mail.finish(Duration::ZERO);
     Ok(Exit::Success)
+}
+
+fn resident_kib() -> Option<usize> {
+    let pages: usize = std::fs::read_to_string("/proc/self/statm").ok()?.split(' ').nth(1)?.parse().ok()?;
+    Some(pages * rustix::param::page_size() / 1024)
 }
 
 /// Drives the run in this process, and prints how it ended.

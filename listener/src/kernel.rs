@@ -1,11 +1,15 @@
-//! A kernel process as the listener sees it. It starts without a run, so that one can be kept ready.
+//! Kernel processes as the listener sees them.
+//!
+//! A kernel drives one run at a time, and afterwards waits for another: starting a process and opening the store cost
+//! more than a short run does.
 
 use std::collections::VecDeque;
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStderr, ChildStdin, Stdio};
-use std::sync::{Arc, OnceLock};
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use conduit_adapters::slack;
 use conduit_channels::Mode;
@@ -16,10 +20,12 @@ use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use crate::Shared;
 use crate::supervisor::Notice;
 
-/// On these, the binary reads an [`Order`] from standard input and drives that run.
+/// On these, the binary reads an [`Order`] from each line of standard input and drives that run.
 pub const KERNEL_ARGUMENTS: [&str; 2] = ["run", "--from-listener"];
-/// A kernel prints this on standard error once it has let go, which frees its slot while it sends its last messages.
+/// On standard error: the kernel has let go of its run, but has messages to send or is about to exit.
 pub const RELEASED_LINE: &str = "\0released";
+/// On standard error: the kernel has let go of its run, and wants another.
+pub const READY_LINE: &str = "\0ready";
 /// Another process has the run or its project root.
 pub const BUSY_EXIT_CODE: u8 = 75;
 
@@ -29,23 +35,29 @@ const STDERR_LINES_KEPT: usize = 12;
 pub struct Order {
     pub run_id: RunId,
     pub secrets: Environment,
-    pub mode: Mode,
+    /// `None` leaves the run's messages to the listener.
+    pub mode: Option<Mode>,
 }
 
-pub(crate) struct Standby {
-    orders: ChildStdin,
-    /// Set once: by an assignment, or to `None` by its follower if it ends first.
-    run: Arc<OnceLock<Option<RunId>>>,
-    handle: KillHandle,
-}
+/// A descriptor of a process, which cannot come to mean another as a pid can.
+pub(crate) struct Process(pub OwnedFd);
 
-pub(crate) struct KillHandle(pub OwnedFd);
-
-impl KillHandle {
+impl Process {
     pub fn kill(&self) {
         // It may have ended already.
         let _ = pidfd_send_signal(&self.0, Signal::KILL);
     }
+}
+
+pub(crate) struct Kernel {
+    pub process: Arc<Process>,
+    link: Mutex<Link>,
+}
+
+struct Link {
+    /// Gone once the kernel has ended or been dismissed.
+    orders: Option<ChildStdin>,
+    run: Option<RunId>,
 }
 
 fn secret_names(shared: &Shared) -> Vec<String> {
@@ -54,8 +66,8 @@ fn secret_names(shared: &Shared) -> Vec<String> {
     bindings.map(|binding| binding.secret_env.clone()).chain([slack::TOKEN_VARIABLE.to_owned()]).collect()
 }
 
-impl Standby {
-    pub fn start(shared: &Arc<Shared>) -> io::Result<Self> {
+impl Kernel {
+    pub fn start(shared: &Arc<Shared>) -> io::Result<Arc<Self>> {
         let mut command = conduit_sandbox::own_program();
         command.args(KERNEL_ARGUMENTS).arg("--home").arg(shared.home.path());
         // In a group of its own, it outlives a Ctrl-C that was meant for the listener.
@@ -63,51 +75,69 @@ impl Standby {
         command.stdout(if shared.settings.mode == Mode::Local { Stdio::inherit() } else { Stdio::null() });
         secret_names(shared).iter().for_each(|name| _ = command.env_remove(name));
         let mut child = command.spawn()?;
-        let handle = pidfd_open(Pid::from_child(&child), PidfdFlags::empty());
-        let (orders, stderr) = child.stdin.take().zip(child.stderr.take()).ok_or(io::ErrorKind::BrokenPipe)?;
-        let (run, shared) = (Arc::new(OnceLock::new()), Arc::clone(shared));
-        let assigned = Arc::clone(&run);
-        std::thread::Builder::new().spawn(move || follow(child, stderr, &assigned, &shared))?;
-        Ok(Self { orders, run, handle: KillHandle(handle?) })
+        let process = Arc::new(Process(pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?));
+        let stderr = child.stderr.take().ok_or(io::ErrorKind::BrokenPipe)?;
+        let kernel = Arc::new(Self { process, link: Mutex::new(Link { orders: child.stdin.take(), run: None }) });
+        let (followed, shared) = (Arc::clone(&kernel), Arc::clone(shared));
+        std::thread::Builder::new().spawn(move || followed.follow(child, stderr, &shared))?;
+        Ok(kernel)
+    }
+
+    fn link(&self) -> MutexGuard<'_, Link> {
+        self.link.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// After this succeeds, the supervisor hears either that the run was released or that the kernel exited.
-    pub fn assign(mut self, shared: &Shared, run_id: &RunId) -> io::Result<KillHandle> {
+    pub fn assign(&self, shared: &Shared, run_id: &RunId) -> io::Result<Arc<Process>> {
         let Environment(given) = &shared.settings.environment;
         let inherited =
             secret_names(shared).into_iter().filter_map(|name| Some((name.clone(), std::env::var(name).ok()?)));
         let secrets = Environment(inherited.chain(given.clone()).collect());
-        let order = serde_json::to_vec(&Order { run_id: run_id.clone(), secrets, mode: shared.settings.mode })?;
-        self.run.set(Some(run_id.clone())).map_err(|_| io::Error::other("it ended before it was given a run"))?;
-        // If it dies now, its follower reports that.
-        let _ = self.orders.write_all(&order);
-        Ok(self.handle)
+        // While a channel is slow, kernels that wait for it must not pile up.
+        let may_send = shared.kernels_sending.load(Ordering::Relaxed) < shared.settings.max_concurrent_runs;
+        let order = Order { run_id: run_id.clone(), secrets, mode: may_send.then_some(shared.settings.mode) };
+        let mut link = self.link();
+        let orders = link.orders.as_mut().ok_or_else(|| io::Error::other("it ended before it was given a run"))?;
+        orders.write_all((serde_json::to_string(&order)? + "\n").as_bytes())?;
+        link.run = Some(order.run_id);
+        Ok(Arc::clone(&self.process))
     }
-}
 
-fn follow(mut child: Child, stderr: ChildStderr, run: &OnceLock<Option<RunId>>, shared: &Shared) {
-    let (mut last_lines, mut released) = (VecDeque::new(), false);
-    for line in BufReader::new(stderr).split(b'\n').map_while(Result::ok) {
-        let line = String::from_utf8_lossy(&line).into_owned();
-        if let Some(Some(run)) = run.get().filter(|_| line == RELEASED_LINE) {
-            released = true;
-            shared.tell(Notice::Released(run.clone()));
-            continue;
-        }
-        let _ = writeln!(io::stderr(), "{line}");
-        last_lines.push_back(line);
-        last_lines.drain(..last_lines.len().saturating_sub(STDERR_LINES_KEPT));
+    /// It exits on finding that no more orders will come.
+    pub fn dismiss(&self) {
+        self.link().orders = None;
     }
-    let status = child.wait();
-    if let Some(run) = run.get_or_init(|| None).as_ref().filter(|_| !released) {
+
+    fn follow(self: Arc<Self>, mut child: Child, stderr: ChildStderr, shared: &Shared) {
+        let (mut last_lines, mut is_sending) = (VecDeque::new(), false);
+        let mut set_sending = |sending: bool| match (std::mem::replace(&mut is_sending, sending), sending) {
+            (false, true) => _ = shared.kernels_sending.fetch_add(1, Ordering::Relaxed),
+            (true, false) => {
+                shared.kernels_sending.fetch_sub(1, Ordering::Relaxed);
+                shared.courier.wake();
+            }
+            _ => {}
+        };
+        for line in BufReader::new(stderr).split(b'\n').map_while(Result::ok) {
+            let line = String::from_utf8_lossy(&line).into_owned();
+            if line == RELEASED_LINE || line == READY_LINE {
+                let run = self.link().run.take();
+                set_sending(line == RELEASED_LINE);
+                last_lines.clear();
+                shared.tell(Notice::Released(run, (line == READY_LINE).then(|| Arc::clone(&self))));
+            } else {
+                let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
+                last_lines.push_back(line);
+                last_lines.drain(..last_lines.len().saturating_sub(STDERR_LINES_KEPT));
+            }
+        }
+        self.dismiss();
+        set_sending(false);
+        let status = child.wait();
+        let Some(run) = self.link().run.take() else { return };
         let busy = status.as_ref().is_ok_and(|status| status.code() == Some(BUSY_EXIT_CODE.into()));
         let ending = status.map_or_else(|error| error.to_string(), |status| status.to_string());
         last_lines.push_front(format!("its kernel ended with {ending}"));
-        shared.tell(if busy {
-            Notice::Busy(run.clone())
-        } else {
-            Notice::Died(run.clone(), Vec::from(last_lines).join("\n"))
-        });
+        shared.tell(if busy { Notice::Busy(run) } else { Notice::Died(run, Vec::from(last_lines).join("\n")) });
     }
-    shared.courier.wake();
 }

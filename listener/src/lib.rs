@@ -8,6 +8,7 @@ mod body;
 mod catalog;
 mod delivery;
 mod kernel;
+mod pool;
 mod reload;
 mod reply;
 mod server;
@@ -17,6 +18,7 @@ mod writer;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, mpsc};
 
 use conduit_channels::{Channels, Courier, Mode};
@@ -28,7 +30,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use catalog::Catalog;
 pub use catalog::check;
-pub use kernel::{BUSY_EXIT_CODE, KERNEL_ARGUMENTS, Order, RELEASED_LINE};
+pub use kernel::{BUSY_EXIT_CODE, KERNEL_ARGUMENTS, Order, READY_LINE, RELEASED_LINE};
 use supervisor::Notice;
 
 pub struct Settings {
@@ -74,6 +76,8 @@ struct Shared {
     catalog: Catalog,
     courier: Courier,
     supervisor: mpsc::Sender<Notice>,
+    /// Kernels that have let go of their run and are still sending its messages.
+    kernels_sending: AtomicU32,
 }
 
 impl Shared {
@@ -105,7 +109,7 @@ pub fn listen(home: Home, settings: Settings, on_ready: impl FnOnce(SocketAddr))
 
     let courier = Courier::start(home.clone(), Channels::new(settings.mode, &settings.environment), None);
     let (supervisor, notices) = mpsc::channel();
-    let shared = Arc::new(Shared { home, settings, catalog, courier, supervisor });
+    let shared = Arc::new(Shared { home, settings, catalog, courier, supervisor, kernels_sending: AtomicU32::new(0) });
     let writer = writer::start(&shared, store);
     let supervising = supervisor::start(&shared, notices)?;
     reload::start(&shared);

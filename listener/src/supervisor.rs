@@ -12,21 +12,27 @@ use conduit_engine::control::{find_run, kernel_died};
 use conduit_flow::FlowName;
 use conduit_store::{Millis, ProcessLock, Run, RunId, Store, StoreError, millis, now, time_until};
 
-use crate::kernel::{KillHandle, Standby};
+use crate::kernel::{Kernel, Process};
+use crate::pool::Pool;
 use crate::{Shared, watchdog};
 
 /// The backstop for a lost wake-up.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 /// How long a run is left alone when its project root is taken, or its failure could not be stored.
 const COOLDOWN_MS: Millis = 500;
-/// Starting the next standby any sooner would take processor time from the run that has just been launched.
-const STANDBY_DELAY_MS: Millis = 10;
+/// During a burst of deliveries, runs start no more often than this. A run can wait; a sender that times out may never
+/// come back.
+const BURST_LAUNCH_INTERVAL_MS: Millis = 25;
+/// A burst is over once none has been reported for this long.
+const BURST_END_MS: Millis = 50;
 
 pub(crate) enum Notice {
     /// Something may have become due.
     Look,
-    /// The run's kernel has let go, or an adopted one has ended.
-    Released(RunId),
+    /// Deliveries are arriving faster than they can be stored one by one.
+    Burst,
+    /// The run no longer needs its slot, or the kernel can take another run, or both.
+    Released(Option<RunId>, Option<Arc<Kernel>>),
     Busy(RunId),
     Died(RunId, String),
     Shutdown,
@@ -34,7 +40,7 @@ pub(crate) enum Notice {
 
 pub(crate) struct Slot {
     flow: FlowName,
-    pub kernel: Arc<KillHandle>,
+    pub kernel: Arc<Process>,
     pub since: Millis,
 }
 
@@ -56,8 +62,9 @@ struct Supervisor {
     /// Counts launches, so that flows take turns.
     turn: u64,
     last_turns: HashMap<FlowName, u64>,
-    standby: Option<Standby>,
-    standby_due: Option<Millis>,
+    pool: Pool,
+    burst_until: Millis,
+    last_launch: Millis,
 }
 
 /// The head of one flow's queue.
@@ -76,8 +83,9 @@ pub(crate) fn start(shared: &Arc<Shared>, notices: Receiver<Notice>) -> Result<J
         cooling: HashMap::new(),
         turn: 0,
         last_turns: HashMap::new(),
-        standby: None,
-        standby_due: Some(0),
+        pool: Pool::default(),
+        burst_until: 0,
+        last_launch: 0,
     };
     // Survivors count against the limit before anything new is launched.
     for run in supervisor.store.read(|tx| tx.runs_leased())?.iter().filter(|run| run.managed) {
@@ -94,15 +102,16 @@ impl Supervisor {
                 tracing::error!("the queue could not be read: {error}");
                 None
             });
-            if self.standby_due.take_if(|due| *due <= now()).is_some() {
-                self.standby = Standby::start(&self.shared).ok();
-            }
-            let wake_at = self.cooling.values().copied().chain(next_due).chain(self.standby_due).min();
+            let wake_at = self.cooling.values().copied().chain(next_due).chain(self.pool.tend(&self.shared)).min();
             let first = notices.recv_timeout(wake_at.map_or(SWEEP_INTERVAL, time_until).min(SWEEP_INTERVAL)).ok();
             for notice in first.into_iter().chain(notices.try_iter()) {
                 match notice {
                     Notice::Look => {}
-                    Notice::Released(id) => _ = self.slots.lock().remove(&id),
+                    Notice::Burst => self.burst_until = now() + BURST_END_MS,
+                    Notice::Released(id, kernel) => {
+                        id.map(|id| self.slots.lock().remove(&id));
+                        kernel.into_iter().for_each(|kernel| self.pool.take_back(kernel));
+                    }
                     Notice::Busy(id) => self.ended(&id, None),
                     Notice::Died(id, why) => self.ended(&id, Some(&why)),
                     Notice::Shutdown => return self.shut_down(),
@@ -122,6 +131,10 @@ impl Supervisor {
     fn fill_slots(&mut self) -> Result<Option<Millis>, StoreError> {
         let now = now();
         self.cooling.retain(|_, until| *until > now);
+        let in_burst = now < self.burst_until;
+        if in_burst && now < self.last_launch + BURST_LAUNCH_INTERVAL_MS {
+            return Ok(Some(self.last_launch + BURST_LAUNCH_INTERVAL_MS));
+        }
         let (mut lines, next_due) = self.read_lines(now)?;
         while self.free_slots() > 0 {
             let open = lines.iter_mut().filter(|line| line.holding < line.limit && !line.due.is_empty());
@@ -129,6 +142,10 @@ impl Supervisor {
             self.turn += 1;
             self.last_turns.insert(line.flow.clone(), self.turn);
             line.holding += line.due.pop_front().map_or(0, |run| u32::from(self.take_on(&run)));
+            self.last_launch = now;
+            if in_burst {
+                return Ok(Some(now + BURST_LAUNCH_INTERVAL_MS));
+            }
         }
         Ok(next_due)
     }
@@ -163,28 +180,26 @@ impl Supervisor {
             }
             return adopted;
         }
-        let ready = self.standby.take().and_then(|standby| standby.assign(&self.shared, &run.id).ok());
-        self.standby_due = Some(now() + STANDBY_DELAY_MS);
-        match ready.map_or_else(|| Standby::start(&self.shared)?.assign(&self.shared, &run.id), Ok) {
-            Ok(kernel) => self.occupy(run, Arc::new(kernel)),
+        match self.pool.launch(&self.shared, &run.id) {
+            Ok(kernel) => self.occupy(run, kernel),
             Err(error) => self.count_death(run, &format!("no kernel could be started: {error}")),
         }
         self.slots.lock().contains_key(&run.id)
     }
 
-    fn occupy(&mut self, run: &Run, kernel: Arc<KillHandle>) {
+    fn occupy(&mut self, run: &Run, kernel: Arc<Process>) {
         self.slots.lock().insert(run.id.clone(), Slot { flow: run.flow.clone(), kernel, since: now() });
     }
 
     /// Gives a slot to a driver that this listener did not start; false if the run has none.
     fn adopt(&mut self, run: &Run) -> bool {
         let Some(driver) = ProcessLock::watch(&self.shared.home.run(&run.id).driver_lock()) else { return false };
-        let (kernel, shared, id) = (Arc::new(KillHandle(driver)), Arc::clone(&self.shared), run.id.clone());
+        let (kernel, shared, id) = (Arc::new(Process(driver)), Arc::clone(&self.shared), run.id.clone());
         tracing::info!(run = %id, "adopted a running kernel");
         self.occupy(run, Arc::clone(&kernel));
         std::thread::spawn(move || {
             ProcessLock::wait_for_end(&kernel.0);
-            shared.tell(Notice::Released(id));
+            shared.tell(Notice::Released(Some(id), None));
             shared.courier.wake();
         });
         true

@@ -17,6 +17,8 @@ use crate::supervisor::Notice;
 
 const QUEUE_MAX: usize = 4096;
 const BATCH_MAX: usize = 512;
+/// This many deliveries waiting for one commit are a burst.
+const BURST_BATCH_MIN: usize = 16;
 /// GitHub stops listening after ten seconds.
 const STORE_TIMEOUT: Duration = Duration::from_secs(8);
 
@@ -86,7 +88,7 @@ fn commit(
     if all.iter().any(|admitted| admitted.announced) {
         shared.courier.wake();
     }
-    shared.tell(Notice::Look);
+    shared.tell(if batch.len() >= BURST_BATCH_MIN { Notice::Burst } else { Notice::Look });
     store.sync()?;
     Ok(receipts)
 }

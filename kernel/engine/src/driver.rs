@@ -1,7 +1,8 @@
 //! The kernel process: connects one run's core to its lock, the clock, signals and workers.
 
 use std::fs;
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver};
 
 use conduit_flow::WorkspaceMode;
 use conduit_store::{Home, Journal, Millis, ProcessLock, Request, Run, RunId, Store, millis, now, time_until};
@@ -14,7 +15,7 @@ use crate::error::{EngineError, Result, failed_to};
 use crate::lease::{self, Heartbeat};
 use crate::pass::Pass;
 use crate::site::Site;
-use crate::slots::{Hands, Slots};
+use crate::slots::Slots;
 use crate::station::{MARKER, Workshop};
 use crate::visit::Report;
 
@@ -24,13 +25,14 @@ pub(crate) enum Wake {
     Look,
 }
 
-/// Everything here can be set up before it is known which run is to be driven.
+/// Drives one run at a time. Everything here can be set up before it is known which.
 pub struct Kernel {
     home: Home,
     store: Store,
     journal: Option<Journal>,
-    hands: Hands,
-    waker: Sender<Wake>,
+    compiled: Compiled,
+    slots: Slots,
+    heartbeat: Heartbeat,
     wakes: Receiver<Wake>,
     pub environment: Environment,
     /// Overrides the flow's number of worker slots.
@@ -58,13 +60,23 @@ impl Kernel {
             Signals::new([ProcessLock::WAKE.as_raw()]).map_err(failed_to("listen for signals in", home.path()))?;
         let relay = waker.clone();
         std::thread::spawn(move || signals.forever().try_for_each(|_| relay.send(Wake::Look)));
-        let (store, hands, environment) = (Store::open(&home)?, Hands::default(), Environment::default());
-        Ok(Self { home, store, journal: None, hands, waker, wakes, environment, concurrency: None })
+        let relay = waker.clone();
+        Ok(Self {
+            store: Store::open(&home)?,
+            journal: None,
+            compiled: Compiled::default(),
+            slots: Slots::new(waker),
+            heartbeat: Heartbeat::start(home.clone(), move || _ = relay.send(Wake::Look)),
+            home,
+            wakes,
+            environment: Environment::default(),
+            concurrency: None,
+        })
     }
 
-    /// Does now what would otherwise delay the first command.
+    /// Does now what would otherwise delay the next run's first command.
     pub fn warm_up(&mut self) {
-        self.hands.warm_up();
+        self.slots.make_ready();
     }
 
     pub fn store(&mut self) -> &mut Store {
@@ -83,16 +95,14 @@ impl Kernel {
             Ok(attached) => attached,
             Err(idle) => return Ok(idle),
         };
-        let (relay, term) = (self.waker.clone(), lease::term(&pass.flow));
-        let on_beat = move || _ = relay.send(Wake::Look);
-        let _heartbeat = Heartbeat::start(self.home.clone(), pass.run.clone(), term, pass.driven_since, on_beat);
+        let _lease = self.heartbeat.keep_alive(pass.run.clone(), lease::term(&pass.flow), pass.driven_since);
         if !seeded {
             // Nothing of an earlier driver's commands may still be running when they are tried again.
             conduit_sandbox::kill_marked(MARKER, &dir.path().to_string_lossy());
             lock.wait_for_sharers().map_err(failed_to("wait for the commands of", dir.path()))?;
         }
-        let mut slots = site.map(|site| self.staff(&mut pass, site, seeded)).transpose()?;
-        self.run_steps(&mut pass, &mut slots, announced)?;
+        let workshop = site.map(|site| self.staff(&mut pass, site, seeded)).transpose()?;
+        self.run_steps(&mut pass, workshop.as_ref(), announced)?;
         Ok(Driven::To(pass.run))
     }
 
@@ -110,14 +120,13 @@ impl Kernel {
     }
 
     fn attach(&mut self, id: &RunId, start: &Start) -> Result<Result<Attached, Driven>> {
-        let mut compiled = Compiled::default();
+        let Self { home, store, compiled, environment, concurrency, .. } = self;
         if let Start::Due = start {
-            self.store.read(|tx| compiled.next_for(tx, &find_run(tx, id)?))?;
+            store.read(|tx| compiled.next_for(tx, &find_run(tx, id)?))?;
         }
-        let Self { home, store, environment, concurrency, .. } = self;
         store.write(|tx| {
             let now = now();
-            let (mut run, flow, seeded) = match (Attacher { tx, id, compiled: &mut compiled, now }).attach(start)? {
+            let (mut run, flow, seeded) = match (Attacher { tx, id, compiled, now }).attach(start)? {
                 Attachment::Drive { run, flow, seeded } => (run, flow, seeded),
                 Attachment::Idle(run) => return Ok(Err(Driven::NothingToDo(run))),
                 Attachment::AlreadyApplied(run) => return Ok(Err(Driven::AlreadyApplied(run))),
@@ -138,30 +147,34 @@ impl Kernel {
         })
     }
 
-    fn staff(&mut self, pass: &mut Pass, site: Site, seeded: bool) -> Result<Slots> {
-        let mut hands = std::mem::take(&mut self.hands);
-        let mut workshop = Workshop::new(&pass.run, pass.flow.clone(), site, self.environment.clone(), &mut hands)?;
+    fn staff(&mut self, pass: &mut Pass, site: Site, seeded: bool) -> Result<Arc<Workshop>> {
+        let mut workshop = Workshop::new(&pass.run, pass.flow.clone(), site, self.environment.clone())?;
         self.store.read(|tx| workshop.stock(tx))?;
         if !seeded {
             pass.board.note(now(), "resumed", None, "");
             pass.moves(now())
                 .verify(&|checkpoint, station, card| workshop.still_holds(checkpoint, station, &card.assignment));
         }
-        Ok(Slots::new(workshop, hands, self.waker.clone()))
+        Ok(Arc::new(workshop))
     }
 
-    fn run_steps(&mut self, pass: &mut Pass, slots: &mut Option<Slots>, announced: &mut dyn FnMut()) -> Result<()> {
+    fn run_steps(
+        &mut self,
+        pass: &mut Pass,
+        workshop: Option<&Arc<Workshop>>,
+        announced: &mut dyn FnMut(),
+    ) -> Result<()> {
         let mut reports = Vec::new();
         loop {
             let step = self.store.write(|tx| pass.step(tx, reports, now()))?;
             if step.must_sync {
                 self.store.sync()?;
             }
-            if let Some(slots) = slots {
-                step.visits.into_iter().for_each(|visit| slots.assign(visit));
-                if step.interrupt {
-                    slots.interrupt();
-                }
+            if let Some(workshop) = workshop {
+                step.visits.into_iter().for_each(|visit| self.slots.assign(workshop, visit));
+            }
+            if step.interrupt {
+                self.slots.interrupt();
             }
             if step.announced {
                 announced();

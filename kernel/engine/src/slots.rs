@@ -29,11 +29,6 @@ fn lock(brake: &Mutex<Brake>) -> MutexGuard<'_, Brake> {
 }
 
 impl Hands {
-    /// Starts the keeper ahead of its first command. A failure will show then.
-    pub fn warm_up(&mut self) {
-        self.keeper = self.keeper.take().or_else(|| Keeper::start().ok());
-    }
-
     pub fn run(&mut self, job: &Job) -> Finished {
         let not_run = |exit| Finished { exit, stdout: Stdout::Empty, last_words: String::new() };
         let alive = self.keeper.take().and_then(|mut keeper| keeper.is_alive().then_some(keeper));
@@ -49,39 +44,54 @@ impl Hands {
     }
 }
 
+struct Slot {
+    inbox: Sender<(Arc<Workshop>, Visit)>,
+    brake: Arc<Mutex<Brake>>,
+}
+
+impl Slot {
+    fn start(keeper: Option<Keeper>, driver: Sender<Wake>) -> Self {
+        let (inbox, visits) = mpsc::channel::<(Arc<Workshop>, Visit)>();
+        let mut hands = Hands { keeper, brake: Arc::default() };
+        let brake = Arc::clone(&hands.brake);
+        std::thread::spawn(move || {
+            for (workshop, visit) in visits {
+                let station = workshop.flow.station(&visit.station).ok_or(Setback::Interrupted);
+                let report = station.and_then(|station| workshop.attempt(station, &visit, &mut hands));
+                // It may hold the project root's lock, which has to end with the pass.
+                drop(workshop);
+                let _ = driver.send(Wake::Report(visit.slot, Box::new(report)));
+            }
+        });
+        Self { inbox, brake }
+    }
+}
+
 pub(crate) struct Slots {
-    workshop: Arc<Workshop>,
     driver: Sender<Wake>,
-    spare: Option<Hands>,
-    started: HashMap<u32, (Sender<Visit>, Arc<Mutex<Brake>>)>,
+    started: HashMap<u32, Slot>,
 }
 
 impl Slots {
-    pub fn new(workshop: Workshop, first: Hands, driver: Sender<Wake>) -> Self {
-        Self { workshop: Arc::new(workshop), driver, spare: Some(first), started: HashMap::new() }
+    pub fn new(driver: Sender<Wake>) -> Self {
+        Self { driver, started: HashMap::new() }
     }
 
-    pub fn assign(&mut self, visit: Visit) {
-        let (inbox, _) = self.started.entry(visit.slot).or_insert_with(|| {
-            let (inbox, visits) = mpsc::channel::<Visit>();
-            let mut hands = self.spare.take().unwrap_or_default();
-            let (brake, workshop, driver) = (Arc::clone(&hands.brake), Arc::clone(&self.workshop), self.driver.clone());
-            std::thread::spawn(move || {
-                for visit in visits {
-                    let station = workshop.flow.station(&visit.station).ok_or(Setback::Interrupted);
-                    let report = station.and_then(|station| workshop.attempt(station, &visit, &mut hands));
-                    let _ = driver.send(Wake::Report(visit.slot, Box::new(report)));
-                }
-            });
-            (inbox, brake)
-        });
-        let _ = inbox.send(visit);
+    /// Between passes: leaves just the first slot, with its keeper running. If that cannot start, its command says so.
+    pub fn make_ready(&mut self) {
+        self.started.retain(|number, _| *number == 0);
+        self.started.entry(0).or_insert_with(|| Slot::start(Keeper::start().ok(), self.driver.clone()));
     }
 
-    /// Each busy slot then reports. None takes another command.
-    pub fn interrupt(&self) {
-        for (_, brake) in self.started.values() {
-            let mut brake = lock(brake);
+    pub fn assign(&mut self, workshop: &Arc<Workshop>, visit: Visit) {
+        let slot = self.started.entry(visit.slot).or_insert_with(|| Slot::start(None, self.driver.clone()));
+        let _ = slot.inbox.send((Arc::clone(workshop), visit));
+    }
+
+    /// Each busy slot then reports, and ends.
+    pub fn interrupt(&mut self) {
+        for (_, slot) in self.started.drain() {
+            let mut brake = lock(&slot.brake);
             brake.pulled = true;
             brake.keeper.iter().for_each(StopHandle::stop);
         }

@@ -82,7 +82,7 @@ pub fn parse_tree<T: for<'de> Deserialize<'de>>(text: &str) -> Result<T, BadJson
 /// serde_json applies no limit to values that it skips.
 fn check_depth(text: &str, depth_max: usize) -> Result<(), BadJson> {
     // Most bodies have too few brackets to matter, and counting is much quicker than following strings.
-    if text.bytes().filter(|byte| matches!(byte, b'{' | b'[')).count() <= depth_max {
+    if memchr::memchr2_iter(b'{', b'[', text.as_bytes()).nth(depth_max).is_none() {
         return Ok(());
     }
     let (mut bytes, mut depth) = (text.bytes(), 0_usize);

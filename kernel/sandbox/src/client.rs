@@ -5,7 +5,7 @@ use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Stdio};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rustix::process::Pid;
 
@@ -62,11 +62,22 @@ impl Keeper {
             return Finished::silent(Exit::NotStarted(error.to_string()));
         }
         protocol::receive(BufReader::new(&*self.socket)).ok().flatten().unwrap_or_else(|| {
-            let _ = self.process.kill().and_then(|()| self.process.wait());
-            let mut keepers = KEEPERS.lock().unwrap_or_else(PoisonError::into_inner);
-            keepers.retain(|pid| *pid != Pid::from_child(&self.process));
-            kill_children(&keepers);
+            kill_children(&self.end());
             Finished::silent(Exit::Lost("the process that watched it was killed".to_owned()))
         })
+    }
+
+    /// Returns the keepers that are left.
+    fn end(&mut self) -> MutexGuard<'static, Vec<Pid>> {
+        let _ = self.process.kill().and_then(|()| self.process.wait());
+        let mut keepers = KEEPERS.lock().unwrap_or_else(PoisonError::into_inner);
+        keepers.retain(|pid| *pid != Pid::from_child(&self.process));
+        keepers
+    }
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        drop(self.end());
     }
 }

@@ -3,16 +3,14 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::io;
-use std::os::unix::process::CommandExt;
+use std::os::fd::OwnedFd;
 use std::path::Path;
-use std::process::Command;
 
 use landlock::{
     ABI, AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, Ruleset, RulesetAttr, RulesetCreated,
     RulesetCreatedAttr, RulesetError,
 };
 use rustix::fs::{FileType, Mode, OFlags};
-use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
 };
@@ -24,10 +22,6 @@ const LEVEL: ABI = ABI::V3;
 
 const WRITABLE_DEVICES: &[&str] =
     &["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty", "/dev/ptmx", "/dev/pts"];
-
-/// With any of these, root could read the service's secrets from `/proc/<pid>/environ` in spite of Landlock.
-const SNOOPING_CAPABILITIES: [CapabilitySet; 3] =
-    [CapabilitySet::SYS_ADMIN, CapabilitySet::SYS_PTRACE, CapabilitySet::PERFMON];
 
 #[derive(Debug, thiserror::Error)]
 #[error(
@@ -48,7 +42,7 @@ fn empty_ruleset() -> Result<RulesetCreated, RulesetError> {
     Ruleset::default().set_compatibility(CompatLevel::HardRequirement).handle_access(governed())?.create()
 }
 
-pub(crate) fn ruleset(policy: &Policy) -> io::Result<RulesetCreated> {
+pub(crate) fn ruleset(policy: &Policy) -> io::Result<OwnedFd> {
     let mut rules = empty_ruleset().map_err(|error| io::Error::other(Unconfinable(error)))?;
     let read = BitFlags::from(AccessFs::ReadFile);
     let write = governed() & !(AccessFs::MakeChar | AccessFs::MakeBlock);
@@ -74,7 +68,7 @@ pub(crate) fn ruleset(policy: &Policy) -> io::Result<RulesetCreated> {
         grant(&mut rules, path, access, OFlags::empty())
             .map_err(|error| io::Error::other(format!("cannot grant access to {}: {error}", path.display())))?;
     }
-    Ok(rules)
+    Option::from(rules).ok_or_else(|| io::Error::other("Landlock made no ruleset"))
 }
 
 fn grant(rules: &mut RulesetCreated, path: &Path, access: BitFlags<AccessFs>, flags: OFlags) -> io::Result<()> {
@@ -97,21 +91,4 @@ pub(crate) fn no_network() -> io::Result<BpfProgram> {
         SeccompFilter::new(rules, SeccompAction::Allow, refuse, std::env::consts::ARCH.try_into()?)?.try_into()
     };
     build().map_err(|error: seccompiler::BackendError| io::Error::other(error))
-}
-
-/// Must be called only in a process with one thread.
-#[expect(unsafe_code, reason = "restrictions have to be applied between fork and exec")]
-pub(crate) fn apply(command: &mut Command, mut files: Option<RulesetCreated>, network: Option<BpfProgram>) {
-    let restrict = move || {
-        if let Some(rules) = files.take() {
-            for capability in SNOOPING_CAPABILITIES {
-                // Refused to an ordinary user, who has none of them.
-                let _ = remove_capability_from_bounding_set(capability);
-            }
-            rules.restrict_self().map_err(io::Error::other)?;
-        }
-        network.as_deref().map_or(Ok(()), seccompiler::apply_filter).map_err(io::Error::other)
-    };
-    // SAFETY: the keeper has one thread, so no lock can be held at the fork and the child may run any code.
-    unsafe { command.pre_exec(restrict) };
 }

@@ -2,14 +2,11 @@
 
 use std::fs::File;
 use std::io::{self, BufReader, PipeReader, Read};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use landlock::RulesetCreated;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions, kill_process_group, pidfd_open, setsid, wait};
@@ -19,6 +16,7 @@ use crate::confine;
 use crate::output::{Output, Stream};
 use crate::processes::{adopt_orphans, kill_children};
 use crate::protocol::{self, Exit, Finished, Job, Policy};
+use crate::spawn::{Setup, spawn};
 
 /// How long an orphan that has ended may stay a zombie.
 const REAP_INTERVAL: Duration = Duration::from_millis(250);
@@ -44,7 +42,7 @@ pub fn serve() -> io::Result<()> {
 struct Keeper<'a> {
     kernel: &'a UnixStream,
     /// Building a ruleset lists several directories, and a run's commands share one.
-    rules: Option<(Policy, RulesetCreated)>,
+    rules: Option<(Policy, OwnedFd)>,
     buffer: Vec<u8>,
 }
 
@@ -78,19 +76,18 @@ impl Keeper<'_> {
 
     fn spawn(&mut self, job: &Job) -> io::Result<(Pid, Pipes)> {
         let ((out, out_writer), (err, err_writer)) = (io::pipe()?, io::pipe()?);
-        let mut command = Command::new(&job.program);
-        command.args(&job.args).current_dir(&job.cwd).env_clear().envs(&job.env).process_group(0);
-        command.stdin(Stdio::null()).stdout(out_writer).stderr(err_writer);
-        let files = job.policy.as_ref().map(|policy| self.ruleset(policy)).transpose()?;
-        confine::apply(&mut command, files, (!job.network).then(confine::no_network).transpose()?);
-        Ok((Pid::from_child(&command.spawn()?), vec![(Stream::Out, out), (Stream::Err, err)]))
-    }
-
-    fn ruleset(&mut self, policy: &Policy) -> io::Result<RulesetCreated> {
-        match &self.rules {
-            Some((built_for, rules)) if built_for == policy => rules.try_clone(),
-            _ => self.rules.insert((policy.clone(), confine::ruleset(policy)?)).1.try_clone(),
+        if job.policy.as_ref() != self.rules.as_ref().map(|(policy, _)| policy) {
+            let build = |policy: &Policy| confine::ruleset(policy).map(|ruleset| (policy.clone(), ruleset));
+            self.rules = job.policy.as_ref().map(build).transpose()?;
         }
+        let filter = (!job.network).then(confine::no_network).transpose()?;
+        let setup = Setup {
+            stdout: out_writer.as_fd(),
+            stderr: err_writer.as_fd(),
+            ruleset: self.rules.as_ref().map(|(_, ruleset)| ruleset.as_fd()),
+            filter: filter.as_deref(),
+        };
+        Ok((spawn(job, setup)?, vec![(Stream::Out, out), (Stream::Err, err)]))
     }
 
     fn watch(&mut self, leader: Pid, timeout: Duration, pipes: &mut Pipes, output: &mut Output) -> io::Result<Exit> {

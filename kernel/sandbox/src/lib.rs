@@ -10,6 +10,7 @@ mod keeper;
 mod output;
 mod processes;
 mod protocol;
+mod spawn;
 
 pub use client::{Keeper, StopHandle};
 pub use confine::{Unconfinable, check_host};

@@ -58,7 +58,7 @@ CREATE TABLE passes (
     ended_at BIGINT,
     outcome TEXT,
     PRIMARY KEY (run, pass)
-);
+) WITHOUT ROWID;
 
 CREATE TABLE pass_inputs (
     run BIGINT NOT NULL,
@@ -74,7 +74,7 @@ CREATE TABLE run_pass_events (
     position BIGINT NOT NULL,
     event BIGINT,
     PRIMARY KEY (run, event_id)
-);
+) WITHOUT ROWID;
 CREATE INDEX run_pass_events_in_order ON run_pass_events (run, pass, position);
 
 CREATE TABLE cards (
@@ -90,7 +90,7 @@ CREATE TABLE cards (
     reason TEXT,
     assignment TEXT NOT NULL,
     PRIMARY KEY (run, pass, position)
-);
+) WITHOUT ROWID;
 
 CREATE TABLE station_outputs (
     run BIGINT NOT NULL,
@@ -103,7 +103,7 @@ CREATE TABLE station_outputs (
     rejects INTEGER NOT NULL,
     findings TEXT NOT NULL,
     PRIMARY KEY (run, pass, card, station)
-);
+) WITHOUT ROWID;
 
 CREATE TABLE active_workers (
     run BIGINT NOT NULL,
@@ -111,7 +111,7 @@ CREATE TABLE active_workers (
     card INTEGER NOT NULL,
     station TEXT NOT NULL,
     PRIMARY KEY (run, slot)
-);
+) WITHOUT ROWID;
 
 CREATE TABLE intents (
     run BIGINT NOT NULL,
@@ -119,7 +119,7 @@ CREATE TABLE intents (
     state TEXT NOT NULL,
     updated_at BIGINT NOT NULL,
     PRIMARY KEY (run, idempotency_key)
-);
+) WITHOUT ROWID;
 
 CREATE TABLE outbox (
     seq INTEGER PRIMARY KEY,

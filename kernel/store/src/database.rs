@@ -53,7 +53,9 @@ impl Store {
         let connection = Connection::open(&path)?;
         connection.busy_timeout(BUSY_TIMEOUT)?;
         connection.set_prepared_statement_cache_capacity(64);
-        connection.execute_batch("PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 67108864")?;
+        connection.execute_batch(
+            "PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 4000; PRAGMA journal_size_limit = 67108864",
+        )?;
         let store = Self { connection, path, write_lock, log: None };
         if store.version()? != migrations.len() {
             store.locked(|| store.migrate(migrations))?;

@@ -208,13 +208,13 @@ fn plain_job(site: &Site, cwd: PathBuf, log_title: String) -> Job {
 }
 
 /// Clones beside the workspace and then renames, so that a crash leaves no half of a clone.
-pub(super) fn clone_project(site: &Site, env: &BTreeMap<String, String>, hands: &mut Hands) -> io::Result<()> {
+pub(super) fn clone_project(site: &Site, env: &BTreeMap<String, String>) -> io::Result<()> {
     let staged = site.dir.path().join("clone");
     let _ = fs::remove_dir_all(&staged);
     let paths = [&site.project_root, &staged].map(|path| path.to_string_lossy().into_owned());
     let args = ["clone", "--quiet", "--shared", "--"].map(String::from).into_iter().chain(paths).collect();
     let base = plain_job(site, site.dir.path().to_owned(), "git clone".to_owned());
-    match hands.run(&Job { program: "git".to_owned(), args, env: env.clone(), ..base }) {
+    match Hands::default().run(&Job { program: "git".to_owned(), args, env: env.clone(), ..base }) {
         Finished { exit: Exit::Code(0), .. } => fs::rename(staged, &site.workspace),
         Finished { exit: Exit::NotStarted(why), .. } => {
             Err(io::Error::other(format!("git could not be started: {why}")))

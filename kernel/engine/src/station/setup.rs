@@ -14,17 +14,16 @@ use crate::environment::Environment;
 use crate::error::{Result, failed_to};
 use crate::input::{pass_input, write_events};
 use crate::site::Site;
-use crate::slots::Hands;
 use crate::workspace::Workspace;
 
 const INHERITED: [&str; 4] = ["PATH", "HOME", "LANG", "TZ"];
 const PATH_DEFAULT: &str = "/usr/local/bin:/usr/bin:/bin";
 
 impl Workshop {
-    pub fn new(run: &Run, flow: Arc<Flow>, site: Site, environment: Environment, hands: &mut Hands) -> Result<Self> {
+    pub fn new(run: &Run, flow: Arc<Flow>, site: Site, environment: Environment) -> Result<Self> {
         let base_env = base_env(run, &flow, &site, &environment);
         if site.mode == WorkspaceMode::Git && !site.workspace.exists() {
-            super::command::clone_project(&site, &base_env, hands).map_err(failed_to("clone", &site.project_root))?;
+            super::command::clone_project(&site, &base_env).map_err(failed_to("clone", &site.project_root))?;
         }
         let policy = site.prepare(&flow)?;
         let space = Workspace::new(&site).map_err(failed_to("open", &site.workspace))?;
