@@ -317,3 +317,39 @@ fn a_home_has_one_listener_which_ends_cleanly_on_sigterm() {
     signal(listener.pid(), Signal::TERM);
     assert!(listener.process.wait().unwrap().success());
 }
+
+#[test]
+fn unsigned_senders_that_stall_do_not_hold_up_a_large_delivery() {
+    let world = recording(&hook(""));
+    let listener = world.listen();
+    let stall = |_| {
+        let mut stream = TcpStream::connect(&listener.address).unwrap();
+        write!(stream, "POST /hook HTTP/1.1\r\nHost: x\r\nContent-Length: {BODY_LIMIT}\r\n\r\n{}", " ".repeat(200_000))
+            .unwrap();
+        stream
+    };
+    let stalled: Vec<TcpStream> = (0..20).map(stall).collect();
+    listener.deliver("large", json!({"pad": "x".repeat(1 << 20)})).is("accepted");
+    for stream in stalled {
+        stream.set_nonblocking(true).unwrap();
+        assert!(stream.peek(&mut [0]).is_err(), "the delivery should not have had to outwait it");
+    }
+    world.await_all_complete();
+}
+
+#[test]
+fn a_workspace_that_cannot_be_made_fails_the_launch_and_does_not_block_the_subject() {
+    let station = [sh("a", "mark $(wc -l < $CONDUIT_EVENTS)", "")];
+    let mut world = World::with_flow(&station, &(keyed_hook("") + "defaults: {workspace: git}"));
+    world.set_env("CONDUIT_REDRIVE_INTERVAL_MS", "5");
+    let listener = world.listen();
+    let run = listener.deliver("a", json!({"subject": 1})).is("accepted");
+    assert_eq!(world.await_outcome(&run)["passes"], 0);
+    assert!(world.events()[0]["error"].as_str().unwrap().contains("top of a repository"));
+
+    world.write_flow("flow.yaml", &station, &keyed_hook(""));
+    listener.await_output("was reloaded");
+    listener.deliver("b", json!({"subject": 1})).is("accepted");
+    world.await_all_complete();
+    assert_eq!(world.marks(), ["2"]);
+}

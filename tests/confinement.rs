@@ -137,3 +137,17 @@ fn cargo_tests_a_crate_with_a_dependency_while_confined() {
     world.conduit("logs r").says("test adds ... ok");
     assert!(!world.path("project/app/target").exists());
 }
+
+#[test]
+fn a_planted_link_widens_nothing() {
+    let inner = format!("  - {{id: b, worker: {{{}, cwd: '@out/inner'}}}}\n", shell("echo x > escaped"));
+    let world = World::with_flow(&[sh("a", "ln -s $CONDUIT_FLOW_DIR @out/inner", ""), inner], "");
+    world.run().exits(4).says("commands can change the link");
+    world.write_flow(
+        "flow.yaml",
+        &[sh("a", "echo x > @out/inner/escaped", "")],
+        "security: {writable: ['@out', '@out/inner']}",
+    );
+    world.conduit("run flow.yaml").exits(2).says("commands can change the link");
+    assert!(!world.path("project/escaped").exists());
+}

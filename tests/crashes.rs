@@ -240,3 +240,51 @@ fn kills_at_random_moments_lose_no_event_and_repeat_no_finished_station() {
         }
     }
 }
+
+#[test]
+fn what_the_run_itself_changed_does_not_make_a_resume_repeat_stations() {
+    let fan_out = "fan_out: 2, child_entry: edit, child_terminal: edit, resume_at: last";
+    let stations = [
+        sh("index", "mark index; ls docs", "inputs: [docs], outputs: [docs/index]"),
+        sh("scaffold", "mark scaffold; mkdir -p made/a", "outputs: [made]"),
+        sh("plan", "mark plan; cat children", &format!("inputs: [src, docs], outputs: [plan], {fan_out}")),
+        sh("edit", "mark edit; echo more | tee -a src/a > made/a/new", "inputs: [seed.json, src/a]"),
+        sh("last", "echo x > docs/report; mark last; await go", "fan_in: all, outputs: [docs/report]"),
+    ];
+    let world = World::with_flow(&stations, "");
+    let child = |id: &str, after: &[&str]| json!({"id": id, "depends_on": after, "owned_paths": ["made/a", "src/a"], "seed": id});
+    world.write("children", &json!({"children": [child("a", &[]), child("b", &["a"])]}).to_string());
+    ["docs/page", "src/a"].iter().for_each(|file| world.write(file, "text"));
+    let mut kernel = world.spawn("run flow.yaml --run-id r");
+    world.await_marks(6);
+    kernel.kill().and_then(|()| kernel.wait()).unwrap();
+    world.release("go");
+    world.conduit("resume --run r").exits(0);
+    assert_eq!(world.marks(), ["index", "scaffold", "plan", "edit", "edit", "last", "last"]);
+}
+
+#[test]
+fn a_crashed_run_keeps_its_place_ahead_of_the_queue() {
+    let stations =
+        [sh("a", "mark a; echo $CONDUIT_RUN_ID", "outputs: [id]"), sh("b", "mark b; await go", "inputs: [id]")];
+    let world = World::with_flow(&stations, &(hook("") + "defaults: {workspace: shared}"));
+    let listener = world.listen();
+    let run = listener.deliver("first", json!({})).is("accepted");
+    listener.deliver("second", json!({})).is("queued");
+    world.await_marks(2);
+    signal(world.kernel_pid(&run), Signal::KILL);
+    world.await_marks(3);
+    world.release("go");
+    world.await_all_complete();
+    assert_eq!(world.marks(), ["a", "b", "b", "a", "b"]);
+}
+
+#[test]
+fn repeating_an_earlier_station_does_not_excuse_a_crash() {
+    let fatal = "rm made; kill -9 $(cut -d' ' -f4 /proc/$PPID/stat); await never";
+    let mut world = World::with_flow(&[sh("a", "mark a; echo x", "outputs: [made]"), sh("b", fatal, "")], &hook(""));
+    world.set_env("CONDUIT_REDRIVE_INTERVAL_MS", "5");
+    let listener = world.listen();
+    let run = listener.deliver("a", json!({})).is("accepted");
+    assert_eq!((&world.await_outcome(&run)["outcome"], world.marks().len()), (&json!("halted"), 5));
+}

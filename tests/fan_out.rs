@@ -149,3 +149,22 @@ fn a_rebind_runs_again_only_the_children_that_it_affects() {
     world.conduit("resume --run r --rebind").exits(0);
     assert_eq!(world.marks(), ["a", "b", "gone", "join", "b", "new", "join"]);
 }
+
+#[test]
+fn a_join_finds_only_the_results_of_this_passes_children_that_made_them() {
+    let plan = "outputs: [plan], inputs: [in], fan_out: 3, child_entry: work, child_terminal: work, resume_at: join";
+    let stations = [
+        sh("plan", "cat in", plan),
+        sh(
+            "work",
+            "echo half > $CONDUIT_CARD_DIR/result; [ $CONDUIT_CARD_ID$CONDUIT_PASS != b2 ]",
+            "outputs: [result], output_scope: owned_dir",
+        ),
+        sh("join", "mark */result", "fan_in: best_effort"),
+    ];
+    let world = World::with_flow(&stations, "budgets: {per_card: {max_execution_attempts: 1}}");
+    let proposal = |ids: &[&str]| json!({"children": ids.iter().map(|id| json!({"id": id, "owned_paths": [id]})).collect::<Value>()});
+    world.conduit(&format!("run . --run-id r --input-inline {}", proposal(&["a", "b", "c"]))).exits(0);
+    world.conduit(&format!("run . --run-id r --append-pass --input-inline {}", proposal(&["a", "b"]))).exits(0);
+    assert_eq!(world.marks(), ["a/result b/result c/result", "a/result"]);
+}

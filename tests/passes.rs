@@ -37,7 +37,7 @@ fn the_listener_does_not_launch_an_event_that_a_pass_by_hand_has_covered() {
     let run = listener.deliver("a", json!({"subject": 1})).is("accepted");
     world.await_all_complete();
     let append = format!("run flow.yaml --run-id {run} --append-pass --pass-event b");
-    wait_until("the kernel to have gone", || world.conduit(&append).code == Some(0));
+    world.conduit(&append).exits(0);
     listener.deliver("b", json!({"subject": 1})).is("duplicate");
     assert_eq!(world.marks(), ["1", "2"]);
 }

@@ -248,3 +248,15 @@ fn a_store_from_a_newer_version_is_refused() {
         .unwrap();
     world.conduit("status").exits(1).says("newer Conduit");
 }
+
+#[test]
+fn an_effect_in_doubt_keeps_its_key_even_if_the_card_goes_back_first() {
+    let world =
+        pipeline(&sh("pay", "mark $CONDUIT_IDEMPOTENCY_KEY; [ -e @out/fixed ] || kill -9 $$", "effectful: true"));
+    world.run().exits(4);
+    world.write("tool.sh", "cat $1 $1");
+    world.release("fixed");
+    world.conduit("retry --run r").exits(0);
+    let marks = world.marks();
+    assert_eq!(marks[4..], ["script", &marks[3]]);
+}

@@ -217,3 +217,17 @@ fn a_queued_run_can_be_cancelled_before_it_starts() {
     world.await_outcome(&third);
     assert_eq!((world.marks(), &world.status(&second)["outcome"]), (vec![first, third], &json!("cancelled")));
 }
+
+#[test]
+fn cancel_when_leaves_a_held_effect_to_a_person_but_the_pass_cannot_go_on() {
+    let binding = keyed_hook("cancel_when: [{json_path: $.closed, present: true}]");
+    let world = World::with_flow(&[sh("deploy", "mark deploy; exit 1", "effectful: true")], &binding);
+    let listener = world.listen();
+    let run = listener.deliver("a", json!({"subject": 1})).is("accepted");
+    world.await_outcome(&run);
+    listener.deliver("b", json!({"subject": 1, "closed": true})).is("accepted");
+    assert_eq!(world.await_outcome(&run)["outcome"], "held");
+    world.conduit(&format!("retry --run {run}")).exits(3).says("asked to stop");
+    world.conduit(&format!("cancel --run {run}")).exits(0).says("cancelled");
+    assert_eq!(world.marks(), ["deploy"]);
+}

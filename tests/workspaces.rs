@@ -5,6 +5,13 @@ use std::process::Command;
 
 use crate::support::*;
 
+const COMMIT: &str = "git -c user.name=test -c user.email=test@example.com commit -qam change";
+
+fn commit_project(world: &World) {
+    let script = format!("git init -q; git add -A; {COMMIT}");
+    assert!(Command::new("sh").args(["-ec", &script]).current_dir(world.path("project")).status().unwrap().success());
+}
+
 #[test]
 fn each_run_sees_the_project_and_writes_beside_it() {
     let script =
@@ -52,18 +59,13 @@ fn a_path_that_leaves_the_project_is_refused_for_reads_and_writes() {
 
 #[test]
 fn a_git_workspace_is_a_clone_that_can_commit() {
-    let commit = "git -c user.name=test -c user.email=test@example.com commit -qam change";
     let world = World::with_flow(
-        &[sh("a", &format!("echo more >> file; {commit}; mark $(git rev-list --count HEAD)"), "")],
+        &[sh("a", &format!("echo more >> file; {COMMIT}; mark $(git rev-list --count HEAD)"), "")],
         "defaults: {workspace: git}",
     );
     world.write("file", "original");
     world.run().exits(1).says("top of a repository");
-    let setup = Command::new("sh")
-        .args(["-ec", &format!("git init -q; git add -A; {commit}")])
-        .current_dir(world.path("project"))
-        .status();
-    assert!(setup.unwrap().success());
+    commit_project(&world);
     world.conduit("resume --run r").exits(0);
     assert_eq!((world.marks(), read(&world.path("project/file"))), (vec!["2".to_owned()], "original".to_owned()));
 }
@@ -92,4 +94,15 @@ fn a_later_pass_sees_the_project_as_it_is_then() {
     std::fs::rename(world.path("project/before"), world.path("project/after")).unwrap();
     world.conduit("run flow.yaml --run-id r --append-pass").exits(0);
     assert_eq!(world.marks(), ["before flow.yaml", "after flow.yaml"]);
+}
+
+#[test]
+fn a_clone_catches_up_with_the_project_for_a_later_pass() {
+    let world = World::with_flow(&[sh("a", "mark $(cat file)", "")], "defaults: {workspace: git}");
+    for (text, flag) in [("old", ""), ("new", "--append-pass")] {
+        world.write("file", text);
+        commit_project(&world);
+        world.conduit(&format!("run flow.yaml --run-id r {flag}")).exits(0);
+    }
+    assert_eq!(world.marks(), ["old", "new"]);
 }

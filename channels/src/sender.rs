@@ -41,7 +41,7 @@ impl Sender {
         let claim = self.store.write(|tx| {
             // An alert stands on its own, where it will be seen.
             let thread = if message.purpose == Purpose::Alerts { None } else { tx.message_thread(&message)? };
-            Ok::<_, StoreError>(tx.message_claim(&mut message, until)?.then_some(thread))
+            Ok::<_, StoreError>(tx.message_claim(&mut message, until, now())?.then_some(thread))
         })?;
         let Some(thread) = claim else { return Ok(()) };
 

@@ -142,6 +142,9 @@ pub fn describe(run: &Run) -> String {
         Some(Outcome::Held) => {
             format!("\ngo on with `conduit retry --run {id}`, or end it with `conduit cancel --run {id}`")
         }
+        Some(Outcome::Halted) if !run.pass_open => {
+            "\nsee `conduit events`, then use `conduit events replay`".to_owned()
+        }
         Some(Outcome::Halted) => format!("\ngo on with `conduit resume --run {id}`"),
         _ => String::new(),
     };

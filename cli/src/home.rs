@@ -34,6 +34,11 @@ impl HomePath {
         Ok(Home::create(&self.path()?)?)
     }
 
+    pub fn existing(&self) -> anyhow::Result<Home> {
+        let path = self.path()?;
+        Home::find(&path)?.ok_or_else(|| anyhow::anyhow!("{} is no longer Conduit's home", path.display()))
+    }
+
     /// `None` if nothing has been stored there.
     pub fn open(&self) -> anyhow::Result<Option<(Home, Store)>> {
         Home::find(&self.path()?)?.map(|home| Ok((home.clone(), Store::open(&home)?))).transpose()

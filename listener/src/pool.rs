@@ -31,6 +31,10 @@ impl Pool {
         self.idle.push(kernel);
     }
 
+    pub fn processes(&self) -> impl Iterator<Item = &Arc<Process>> {
+        self.idle.iter().map(|kernel| &kernel.process)
+    }
+
     /// Returns when it should be called again.
     pub fn tend(&mut self, shared: &Arc<Shared>) -> Option<Millis> {
         let due = match self.idle.len() {

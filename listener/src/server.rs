@@ -22,7 +22,7 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 use tower::ServiceExt;
 
-use crate::body::{self, Budget, SMALL_BYTES_MAX};
+use crate::body::{self, Budget};
 use crate::reply::{Receipt, Refusal, acknowledge};
 use crate::writer::Writer;
 use crate::{Shared, delivery};
@@ -48,7 +48,7 @@ struct Edge {
 /// Returns once `stop` has completed and the requests in flight have been answered.
 pub(crate) async fn serve(socket: TcpListener, shared: Arc<Shared>, writer: Writer, stop: impl Future<Output = ()>) {
     let failures = DefaultKeyedRateLimiter::keyed(Quota::per_minute(AUTH_FAILURES_A_MINUTE));
-    let edge = Arc::new(Edge { shared, writer, budget: Budget::new(), failures });
+    let edge = Arc::new(Edge { budget: Budget::new(shared.home.path().to_owned()), shared, writer, failures });
     let health = get(Json(serde_json::json!({ "status": "ok" }))).fallback(receive);
     let router = Router::new().route("/healthz", health).fallback(receive).with_state(edge);
 
@@ -124,12 +124,11 @@ impl Edge {
         if routes.is_empty() {
             return Err(Refusal::NoRoute);
         }
-        let (bytes, _memory) = self.budget.read(body).await?;
-        let is_large = bytes.len() > SMALL_BYTES_MAX;
+        let (bytes, share) = self.budget.read(body).await?;
         let sort = move || delivery::sort(routes, &head.headers, &bytes);
-        let mut sorted = if is_large { tokio::task::block_in_place(sort) } else { sort() }?;
+        let mut sorted = if share.is_some() { tokio::task::block_in_place(sort) } else { sort() }?;
         let mut receipts =
-            if sorted.arrivals.is_empty() { Vec::new() } else { self.writer.store(sorted.arrivals).await? };
+            if sorted.arrivals.is_empty() { Vec::new() } else { self.writer.store(sorted.arrivals, share).await? };
         receipts.append(&mut sorted.ignored);
         Ok(receipts)
     }

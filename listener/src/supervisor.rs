@@ -20,6 +20,8 @@ use crate::{Shared, watchdog};
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 /// How long a run is left alone when its project root is taken, or its failure could not be stored.
 const COOLDOWN_MS: Millis = 500;
+/// How long a kernel may take to attach to its run.
+const LAUNCH_GRACE_MS: Millis = 60_000;
 /// During a burst of deliveries, runs start no more often than this. A run can wait; a sender that times out may never
 /// come back.
 const BURST_LAUNCH_INTERVAL_MS: Millis = 25;
@@ -41,7 +43,8 @@ pub(crate) enum Notice {
 pub(crate) struct Slot {
     flow: FlowName,
     pub kernel: Arc<Process>,
-    pub since: Millis,
+    /// For a kernel that this listener launched.
+    pub attach_by: Option<Millis>,
 }
 
 /// Shared with the watchdog, and never held across a call to the store.
@@ -121,9 +124,11 @@ impl Supervisor {
     }
 
     fn shut_down(self) {
-        for slot in self.slots.lock().values().filter(|_| self.shared.settings.mode == Mode::Local) {
-            slot.kernel.kill();
-            ProcessLock::wait_for_end(&slot.kernel.0);
+        if self.shared.settings.mode == Mode::Local {
+            for kernel in self.slots.lock().values().map(|slot| &slot.kernel).chain(self.pool.processes()) {
+                kernel.kill();
+                ProcessLock::wait_for_end(&kernel.0);
+            }
         }
     }
 
@@ -181,14 +186,14 @@ impl Supervisor {
             return adopted;
         }
         match self.pool.launch(&self.shared, &run.id) {
-            Ok(kernel) => self.occupy(run, kernel),
+            Ok(kernel) => self.occupy(run, kernel, Some(now() + LAUNCH_GRACE_MS)),
             Err(error) => self.count_death(run, &format!("no kernel could be started: {error}")),
         }
         self.slots.lock().contains_key(&run.id)
     }
 
-    fn occupy(&mut self, run: &Run, kernel: Arc<Process>) {
-        self.slots.lock().insert(run.id.clone(), Slot { flow: run.flow.clone(), kernel, since: now() });
+    fn occupy(&mut self, run: &Run, kernel: Arc<Process>, attach_by: Option<Millis>) {
+        self.slots.lock().insert(run.id.clone(), Slot { flow: run.flow.clone(), kernel, attach_by });
     }
 
     /// Gives a slot to a driver that this listener did not start; false if the run has none.
@@ -196,7 +201,7 @@ impl Supervisor {
         let Some(driver) = ProcessLock::watch(&self.shared.home.run(&run.id).driver_lock()) else { return false };
         let (kernel, shared, id) = (Arc::new(Process(driver)), Arc::clone(&self.shared), run.id.clone());
         tracing::info!(run = %id, "adopted a running kernel");
-        self.occupy(run, Arc::clone(&kernel));
+        self.occupy(run, Arc::clone(&kernel), None);
         std::thread::spawn(move || {
             ProcessLock::wait_for_end(&kernel.0);
             shared.tell(Notice::Released(Some(id), None));

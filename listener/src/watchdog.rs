@@ -11,8 +11,6 @@ use crate::Shared;
 use crate::supervisor::Slots;
 
 const INTERVAL: Duration = Duration::from_secs(1);
-/// How long a kernel may take to attach to its run.
-const LAUNCH_GRACE_MS: Millis = 60_000;
 
 pub(crate) fn start(shared: &Arc<Shared>, slots: Slots) -> Result<(), StoreError> {
     let (mut store, home) = (Store::open(&shared.home)?, shared.home.clone());
@@ -23,12 +21,13 @@ pub(crate) fn start(shared: &Arc<Shared>, slots: Slots) -> Result<(), StoreError
             std::thread::sleep(INTERVAL);
             let Ok(leased) = store.read(|tx| tx.runs_leased()) else { continue };
             let mut deadlines: HashMap<RunId, Millis> =
-                slots.lock().iter().map(|(id, slot)| (id.clone(), slot.since + LAUNCH_GRACE_MS)).collect();
+                slots.lock().iter().filter_map(|(id, slot)| Some((id.clone(), slot.attach_by?))).collect();
             deadlines.extend(leased.into_iter().filter_map(|run| Some((run.id, run.lease_until?))));
-            deadlines.retain(|_, deadline| *deadline < now());
+            let lock = |id: &RunId| home.run(id).driver_lock();
+            deadlines.retain(|id, deadline| *deadline < now() && ProcessLock::is_overdue(&lock(id)));
             for (id, _) in deadlines.iter().filter(|(id, deadline)| suspects.get(*id) == Some(deadline)) {
                 let own = slots.lock().get(id).map(|slot| Arc::clone(&slot.kernel));
-                let lock = home.run(id).driver_lock();
+                let lock = lock(id);
                 if own.is_some() || ProcessLock::holder(&lock).is_some() {
                     tracing::error!(run = %id, "its kernel has stopped renewing its lease, and is being killed");
                     own.map_or_else(|| ProcessLock::evict(&lock), |kernel| kernel.kill());

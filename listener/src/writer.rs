@@ -11,6 +11,7 @@ use conduit_store::{ProcessLock, Store, StoreError, Tx};
 use tokio::sync::oneshot;
 
 use crate::Shared;
+use crate::body::Share;
 use crate::catalog::Served;
 use crate::reply::{Outcome, Receipt, Refusal};
 use crate::supervisor::Notice;
@@ -26,6 +27,7 @@ type Arrivals = Vec<(Arc<Served>, Arrival)>;
 
 struct Job {
     arrivals: Arrivals,
+    _share: Share,
     reply: oneshot::Sender<Vec<Receipt>>,
 }
 
@@ -33,9 +35,9 @@ pub(crate) struct Writer(SyncSender<Job>);
 
 impl Writer {
     /// Succeeds only once the events are on the disk.
-    pub async fn store(&self, arrivals: Arrivals) -> Result<Vec<Receipt>, Refusal> {
+    pub async fn store(&self, arrivals: Arrivals, share: Share) -> Result<Vec<Receipt>, Refusal> {
         let (reply, replied) = oneshot::channel();
-        self.0.try_send(Job { arrivals, reply }).map_err(|_| Refusal::Unstored)?;
+        self.0.try_send(Job { arrivals, _share: share, reply }).map_err(|_| Refusal::Unstored)?;
         tokio::time::timeout(STORE_TIMEOUT, replied).await.ok().and_then(Result::ok).ok_or(Refusal::Unstored)
     }
 }

@@ -35,7 +35,11 @@ pub fn run(args: Args, home: &HomePath) -> anyhow::Result<Exit> {
         let cards = control::retry(tx, &run.id, args.pass, rebind.as_deref(), now())?;
         control::find_run(tx, &run.id).map(|run| (cards, run))
     })?;
-    if !ProcessLock::wake(&driver) {
+    if run.lease_until.is_none() && !is_listeners() {
+        // Its driver had let go by then.
+        return driving::by_hand(&home, &run.id, &Start::Resume(None), &args.options);
+    }
+    if !ProcessLock::wake(&driver) || run.lease_until.is_none() {
         ProcessLock::wake(&listener);
     }
     out::note(match cards {

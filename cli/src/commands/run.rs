@@ -42,7 +42,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args, home: &HomePath) -> anyhow::Result<Exit> {
-    let Some(path) = args.flow else { return driving::for_listener(home.create()?) };
+    let Some(path) = args.flow else { return driving::for_listener(home.existing()?) };
     let flow = Arc::new(conduit_flow::load(&path, crate::VENDORS)?);
     let input = args.input.as_deref().map(read_input).transpose()?.or(args.input_inline.map(String::into_bytes));
     let in_place_root = args.project_root.as_deref().map(directory).transpose()?;

@@ -84,7 +84,8 @@ fn join(tx: &Tx, flow: &Flow, Arrival { event, subject }: &Arrival, mut run: Run
         (Admission::NotAppendable, SpawnState::Refused)
     } else if run.pass_open || run.due_at.is_some() {
         stop = subject.filter(|subject| subject.on_new_event == OnNewEvent::Supersede).map(|_| Request::Supersede);
-        if run.outcome == Some(Outcome::Held) && stop.is_none() {
+        let may_wait = stop.is_none() || flow.stations.iter().any(|station| station.effectful);
+        if run.outcome == Some(Outcome::Held) && may_wait {
             notice = Some(("events_waiting", format!("new events are waiting, because run {id} is held.")));
         }
         (Admission::Coalesced, SpawnState::Coalesced)

@@ -1,6 +1,6 @@
 //! What a run tells people. Each message goes into the outbox in the transaction that makes it true.
 
-use conduit_flow::{Address, Flow, Purpose};
+use conduit_flow::{Address, Flow, Purpose, sha256_hex};
 use conduit_store::{Millis, NewMessage, Outcome, Run, State, StoreError, Tx};
 
 use crate::board::{Board, ROOT};
@@ -80,8 +80,10 @@ impl Announcer<'_> {
         self.add(addresses.iter(), Purpose::Alerts, name, &format!("{}: {text}", self.subject()))
     }
 
-    pub fn delivery(&self, idempotency_key: &str, text: &str) -> Announced {
-        self.add(self.flow.egress_for(Purpose::Delivery), Purpose::Delivery, idempotency_key, text)
+    /// A station that runs again and has the same to say from the same `place` is not heard twice.
+    pub fn delivery(&self, place: &str, text: &str) -> Announced {
+        let name = sha256_hex(format!("{place}{text}"));
+        self.add(self.flow.egress_for(Purpose::Delivery), Purpose::Delivery, &name, text)
     }
 
     fn add<'a>(&self, to: impl Iterator<Item = &'a Address>, purpose: Purpose, name: &str, body: &str) -> Announced {

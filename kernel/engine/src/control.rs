@@ -125,7 +125,7 @@ fn replay_copy(tx: &Tx, event: &EventRow, run: &Run, now: Millis) -> Result<Run>
 /// How often, and how soon, a run is driven again after its kernel has died.
 #[derive(Clone, Copy)]
 pub struct Redrive {
-    /// Deaths in a row, with no station finished in between, after which the listener gives up.
+    /// Deaths in a row, with no new station passed in between, after which the listener gives up.
     pub cap: u32,
     /// The wait after the second death, which then doubles. The first costs no wait.
     pub interval: Duration,
@@ -138,12 +138,19 @@ pub fn kernel_died(tx: &Tx, seen: &Run, flow: &Flow, why: &str, redrive: Redrive
         return Ok(());
     }
     (run.failures, run.lease_until, run.reason) = (run.failures + 1, None, Some(why.to_owned()));
+    // A pass that never got to its first station is a failed launch, and must not block its subject.
+    let may_unseed = run.pass_open && run.request.is_none_or(|request| request == Request::Supersede);
+    if may_unseed && Board::load(tx, &run)?.card(ROOT).state == State::Waiting && tx.pass_unseed(run.latest_pass())? {
+        (run.passes, run.pass_open, run.request) = (run.passes - 1, false, None);
+    }
     if !run.pass_open {
         tx.events_mark_waiting(run.seq, SpawnState::Failed, Some(why))?;
     }
     if run.failures < redrive.cap {
-        let doublings = run.failures.checked_sub(2).map_or(0, |doublings| 1 << doublings.min(10));
-        run.due_at = Some(now + millis(redrive.interval.saturating_mul(doublings)));
+        // After a first death it keeps its place at the head of the queue.
+        if let Some(doublings) = run.failures.checked_sub(2) {
+            run.due_at = Some(now + millis(redrive.interval.saturating_mul(1 << doublings.min(10))));
+        }
     } else {
         (run.due_at, run.outcome) = (None, Some(Outcome::Halted));
         let Run { id, failures, .. } = &run;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
 
 use conduit_flow::WorkspaceMode;
-use conduit_store::{Home, Journal, Millis, ProcessLock, Request, Run, RunId, Store, millis, now, time_until};
+use conduit_store::{Home, Journal, Millis, ProcessLock, Request, Run, RunId, Store, StoreError, now, time_until};
 use signal_hook::iterator::Signals;
 
 use crate::attach::{Attacher, Attachment, Compiled, Launch, Start};
@@ -16,8 +16,11 @@ use crate::lease::{self, Heartbeat};
 use crate::pass::Pass;
 use crate::site::Site;
 use crate::slots::Slots;
-use crate::station::{MARKER, Workshop};
+use crate::station::{MARKER, Owners, Workshop};
 use crate::visit::Report;
+
+/// How long to wait for a process that has the run's lock but not its lease.
+const HANDOVER_MS: Millis = 2_000;
 
 pub(crate) enum Wake {
     Report(u32, Box<Report>),
@@ -60,13 +63,12 @@ impl Kernel {
             Signals::new([ProcessLock::WAKE.as_raw()]).map_err(failed_to("listen for signals in", home.path()))?;
         let relay = waker.clone();
         std::thread::spawn(move || signals.forever().try_for_each(|_| relay.send(Wake::Look)));
-        let relay = waker.clone();
         Ok(Self {
             store: Store::open(&home)?,
             journal: None,
             compiled: Compiled::default(),
             slots: Slots::new(waker),
-            heartbeat: Heartbeat::start(home.clone(), move || _ = relay.send(Wake::Look)),
+            heartbeat: Heartbeat::start(),
             home,
             wakes,
             environment: Environment::default(),
@@ -95,13 +97,13 @@ impl Kernel {
             Ok(attached) => attached,
             Err(idle) => return Ok(idle),
         };
-        let _lease = self.heartbeat.keep_alive(pass.run.clone(), lease::term(&pass.flow), pass.driven_since);
+        let _pulse = self.heartbeat.keep_alive(dir.driver_lock(), &pass.flow, pass.driven_since);
         if !seeded {
             // Nothing of an earlier driver's commands may still be running when they are tried again.
             conduit_sandbox::kill_marked(MARKER, &dir.path().to_string_lossy());
             lock.wait_for_sharers().map_err(failed_to("wait for the commands of", dir.path()))?;
         }
-        let workshop = site.map(|site| self.staff(&mut pass, site, seeded)).transpose()?;
+        let workshop = site.map(|site| self.staff(&mut pass, site, start, seeded)).transpose()?;
         self.run_steps(&mut pass, workshop.as_ref(), announced)?;
         Ok(Driven::To(pass.run))
     }
@@ -109,14 +111,20 @@ impl Kernel {
     /// Takes the run from a driver only if that has let its lease expire.
     fn lock(&mut self, id: &RunId) -> Result<ProcessLock> {
         let path = self.home.run(id).driver_lock();
-        if let Some(lock) = ProcessLock::try_acquire(&path)? {
-            return Ok(lock);
+        let gives_up_at = now() + HANDOVER_MS;
+        loop {
+            if let Some(lock) = ProcessLock::try_acquire(&path)? {
+                return Ok(lock);
+            }
+            match self.store.read(|tx| tx.run_find(id))?.and_then(|run| run.lease_until) {
+                _ if now() > gives_up_at => break,
+                // The holder has just let go, or is about to attach.
+                None => std::thread::sleep(std::time::Duration::from_millis(1)),
+                Some(until) if until < now() && ProcessLock::is_overdue(&path) => ProcessLock::evict(&path),
+                Some(_) => break,
+            }
         }
-        let lease = self.store.read(|tx| tx.run_find(id))?.and_then(|run| run.lease_until);
-        if lease.is_some_and(|until| until < now()) {
-            ProcessLock::evict(&path);
-        }
-        ProcessLock::try_acquire(&path)?.ok_or_else(|| EngineError::RunBusy(id.clone()))
+        Err(EngineError::RunBusy(id.clone()))
     }
 
     fn attach(&mut self, id: &RunId, start: &Start) -> Result<Result<Attached, Driven>> {
@@ -139,7 +147,7 @@ impl Kernel {
                 }
                 run.workspace = Some(site.workspace.clone());
             }
-            run.take_lease(now + millis(lease::term(&flow)));
+            run.take_lease(now + lease::term(&flow));
             run.mark_due(now);
             (run.outcome, run.reason) = (None, None);
             let slots = concurrency.unwrap_or(flow.concurrency);
@@ -147,13 +155,18 @@ impl Kernel {
         })
     }
 
-    fn staff(&mut self, pass: &mut Pass, site: Site, seeded: bool) -> Result<Arc<Workshop>> {
+    fn staff(&mut self, pass: &mut Pass, site: Site, start: &Start, seeded: bool) -> Result<Arc<Workshop>> {
         let mut workshop = Workshop::new(&pass.run, pass.flow.clone(), site, self.environment.clone())?;
+        let rebinds = matches!(start, Start::Resume(Some(_)) | Start::Retry { rebind: Some(_), .. });
+        if rebinds || (seeded && pass.run.passes > 1) {
+            workshop.refresh();
+        }
         self.store.read(|tx| workshop.stock(tx))?;
         if !seeded {
             pass.board.note(now(), "resumed", None, "");
+            let owners = Owners::of(pass.board.cards());
             pass.moves(now())
-                .verify(&|checkpoint, station, card| workshop.still_holds(checkpoint, station, &card.assignment));
+                .verify(&|checkpoint, station, card| workshop.still_holds(checkpoint, station, card, &owners));
         }
         Ok(Arc::new(workshop))
     }
@@ -183,16 +196,31 @@ impl Kernel {
             if step.let_go {
                 return Ok(());
             }
-            reports = self.wait(step.wake_at);
+            let renew_at = self.renew_lease(pass);
+            reports = self.wait(step.wake_at.map_or(renew_at, |at| at.min(renew_at)));
         }
     }
 
+    /// Returns when to call it again, which is also the backstop for a lost wake-up.
+    fn renew_lease(&mut self, pass: &Pass) -> Millis {
+        let term = lease::term(&pass.flow);
+        let due = pass.run.lease_until.unwrap_or_default() - term / 2;
+        if due > now() {
+            return due;
+        }
+        let renewed = self.store.write::<_, StoreError>(|tx| {
+            let (lease_until, driven_ms) = (Some(now() + term), now() - pass.driven_since);
+            tx.run_save(&Run { lease_until, driven_ms, ..tx.run_reload(&pass.run)? })
+        });
+        if let Err(error) = renewed {
+            tracing::warn!("the lease was not renewed: {error}");
+        }
+        now() + term / 2
+    }
+
     /// Returns all reports that have arrived, so that they share a commit.
-    fn wait(&self, until: Option<Millis>) -> Vec<(u32, Report)> {
-        let first = match until {
-            Some(moment) => self.wakes.recv_timeout(time_until(moment)).ok(),
-            None => self.wakes.recv().ok(),
-        };
+    fn wait(&self, until: Millis) -> Vec<(u32, Report)> {
+        let first = self.wakes.recv_timeout(time_until(until)).ok();
         let report = |wake| if let Wake::Report(slot, report) = wake { Some((slot, *report)) } else { None };
         first.into_iter().chain(self.wakes.try_iter()).filter_map(report).collect()
     }

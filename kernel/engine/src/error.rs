@@ -27,8 +27,8 @@ pub enum EngineError {
     RunDiffers(RunId, &'static str),
     #[error("{0} already holds something else, and the run's input would replace it; move it away first")]
     InputInTheWay(PathBuf),
-    #[error("{path} cannot be writable, because Conduit's home {home} is inside it; move the home with --home")]
-    HomeExposed { path: PathBuf, home: PathBuf },
+    #[error("commands cannot be allowed to write {path}: {cause}")]
+    NotGrantable { path: PathBuf, cause: io::Error },
     #[error("cannot {doing}: {cause}")]
     Io { doing: String, cause: io::Error },
     #[error("the store would not let card {0} be claimed; `conduit resume` starts again from what is stored")]
@@ -50,7 +50,7 @@ pub enum Refusal {
     LaterPass(u32, u32),
     #[error("run {0} has no pass {1}")]
     NoSuchPass(RunId, u32),
-    #[error("run {0} is being stopped; retry it once it has")]
+    #[error("run {0} has been asked to stop, so it cannot be retried; `conduit cancel` ends it at once")]
     Stopping(RunId),
     #[error("event {0} has already been acted on; `conduit retry` goes on with its run, and --again starts afresh")]
     AlreadyCovered(EventId),

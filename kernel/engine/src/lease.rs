@@ -1,71 +1,55 @@
-//! Proof that a driver is alive. Whoever finds a lease expired may kill its holder.
+//! Proof that a driver is alive.
+//!
+//! The lease in the store cannot be renewed while the disk is full or a frozen process holds the write lock. So a driver
+//! also dates its lock file ahead, which needs neither, and is killed only when both have run out.
 
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
 use conduit_flow::Flow;
-use conduit_store::{Home, Millis, Run, Store, StoreError, millis, now};
+use conduit_store::{Millis, ProcessLock, millis, now};
 
 /// Any shorter, and a loaded machine would kill healthy kernels.
 const TERM_MIN: Duration = Duration::from_secs(2);
-const RENEWALS_A_TERM: u32 = 4;
+const BEAT_INTERVAL: Duration = Duration::from_millis(500);
 
-pub(crate) fn term(flow: &Flow) -> Duration {
-    flow.budgets.no_progress.max(TERM_MIN)
+pub(crate) fn term(flow: &Flow) -> Millis {
+    millis(flow.budgets.no_progress.max(TERM_MIN))
 }
 
 /// Is renewed until it is dropped.
-pub(crate) struct Lease {
-    run: Run,
+pub(crate) struct Pulse {
+    lock: PathBuf,
     term: Millis,
-    driven_since: Millis,
+    /// By then the budget is spent and the last command has timed out, so a driver that is still there hangs.
+    ends_at: Millis,
 }
 
 /// A thread of its own, so that hashing or cloning on the driver's does not look like a stall.
-pub(crate) struct Heartbeat(Arc<Mutex<Weak<Lease>>>);
+pub(crate) struct Heartbeat(Arc<Mutex<Weak<Pulse>>>);
 
 impl Heartbeat {
-    /// `on_beat` is called after each renewal, as a backstop for a wake-up that was lost.
-    pub fn start(home: Home, on_beat: impl Fn() + Send + 'static) -> Self {
-        let held = Arc::new(Mutex::new(Weak::<Lease>::new()));
-        let watched = Arc::downgrade(&held);
+    pub fn start() -> Self {
+        let current = Arc::new(Mutex::new(Weak::<Pulse>::new()));
+        let watched = Arc::downgrade(&current);
         std::thread::spawn(move || {
-            let mut renewed_at = 0;
-            while let Some(held) = watched.upgrade() {
-                let lease = held.lock().unwrap_or_else(PoisonError::into_inner).upgrade();
-                if let Some(lease) = lease.filter(|lease| lease.is_due(renewed_at)) {
-                    renewed_at = now();
-                    if let Err(error) = lease.renew(&home) {
-                        tracing::warn!("the lease was not renewed: {error}");
-                    }
-                    on_beat();
+            while let Some(current) = watched.upgrade() {
+                let pulse = current.lock().unwrap_or_else(PoisonError::into_inner).upgrade();
+                if let Some(pulse) = pulse.filter(|pulse| now() < pulse.ends_at) {
+                    ProcessLock::promise(&pulse.lock, now() + pulse.term);
                 }
-                std::thread::sleep(TERM_MIN / RENEWALS_A_TERM);
+                std::thread::sleep(BEAT_INTERVAL);
             }
         });
-        Self(held)
+        Self(current)
     }
 
-    pub fn keep_alive(&self, run: Run, term: Duration, driven_since: Millis) -> Arc<Lease> {
-        let lease = Arc::new(Lease { run, term: millis(term), driven_since });
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Arc::downgrade(&lease);
-        lease
-    }
-}
-
-impl Lease {
-    fn is_due(&self, renewed_at: Millis) -> bool {
-        let taken_at = self.run.lease_until.unwrap_or_default() - self.term;
-        now() - renewed_at.max(taken_at) >= self.term / Millis::from(RENEWALS_A_TERM)
-    }
-
-    fn renew(&self, home: &Home) -> Result<(), StoreError> {
-        Store::open(home)?.write(|tx| {
-            let run = tx.run_get(self.run.seq)?;
-            if run.fence != self.run.fence || run.lease_until.is_none() {
-                return Ok(());
-            }
-            tx.run_save(&Run { lease_until: Some(now() + self.term), driven_ms: now() - self.driven_since, ..run })
-        })
+    pub fn keep_alive(&self, lock: PathBuf, flow: &Flow, driven_since: Millis) -> Arc<Pulse> {
+        let timeouts = flow.stations.iter().filter_map(|station| Some(station.work.command()?.timeout));
+        let ends_at = driven_since + millis(flow.budgets.wall_clock + timeouts.max().unwrap_or_default());
+        let pulse = Arc::new(Pulse { lock, term: term(flow), ends_at });
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Arc::downgrade(&pulse);
+        pulse
     }
 }

@@ -16,6 +16,7 @@ mod lease;
 mod moves;
 mod pass;
 mod planner;
+mod reach;
 pub mod report;
 #[cfg(test)]
 mod simulation;
@@ -32,4 +33,4 @@ pub use attach::{Launch, Start};
 pub use driver::{Driven, Kernel};
 pub use environment::Environment;
 pub use error::{EngineError, Refusal};
-pub use site::check_flow;
+pub use reach::check_flow;

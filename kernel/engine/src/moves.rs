@@ -17,10 +17,10 @@ pub(crate) struct Moves<'a> {
 }
 
 impl Moves<'_> {
-    /// Begins a new visit.
+    /// Begins a new visit, unless the last one here had no result: an effect that is in doubt has to keep its key.
     pub fn arrive(&mut self, position: Position, station: &StationId) {
         let record = self.board.record_mut(position, station);
-        record.visit += 1;
+        record.visit += u32::from(!std::mem::replace(&mut record.visit_open, true));
         if record.standing == Standing::Current {
             record.standing = Standing::Owed;
         }
@@ -74,13 +74,14 @@ impl Moves<'_> {
         let record = self.board.record_mut(position, &station.id);
         let (rejects, findings) = (record.rejects, product.rejection.clone().unwrap_or_default());
         let repeated = !findings.is_empty() && findings == record.findings;
+        record.visit_open = false;
         if !product.reused {
             record.findings = findings.clone();
         }
         let result = if product.rejection.is_some() { VisitResult::Rejected } else { VisitResult::Passed };
         let kind = if product.reused { "reused".to_owned() } else { result.to_string() };
         let detail =
-            if findings.is_empty() { format!("stamp {}", product.checkpoint.stamp) } else { findings.join("; ") };
+            if findings.is_empty() { format!("stamp {}", product.checkpoint.stamp()) } else { findings.join("; ") };
         self.board.note(self.now, &kind, Some(position), &detail);
 
         let to = station.route(result, rejects).map(|edge| (&edge.to, edge.traversals_max.is_some()));

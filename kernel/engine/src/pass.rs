@@ -11,7 +11,11 @@ use crate::board::{Board, Position, ROOT};
 use crate::error::{EngineError, Result};
 use crate::moves::Moves;
 use crate::planner::{self, Action, Conditions};
+use crate::station::leftovers;
 use crate::visit::{Report, Setback, Visit};
+
+/// A crash loses at most this much of the time that a pass has used, plus that of the work in flight.
+const DRIVEN_TIME_STEP_MS: Millis = 1_000;
 
 pub(crate) struct Pass {
     pub run: Run,
@@ -74,7 +78,7 @@ impl Pass {
     pub fn step(&mut self, tx: &Tx, reports: Vec<(u32, Report)>, now: Millis) -> Result<Step> {
         let stored = tx.run_reload(&self.run)?;
         self.run = stored.clone();
-        let mut step = Step::default();
+        let (mut step, has_reports) = (Step::default(), !reports.is_empty());
         for (slot, report) in reports {
             self.complete(tx, slot, report, now, &mut step)?;
         }
@@ -92,6 +96,9 @@ impl Pass {
             step.announced |= announcer.status(&self.board)?;
             step.announced |= announcer.outcome()?;
         }
+        if has_reports && now - self.driven_since - self.run.driven_ms >= DRIVEN_TIME_STEP_MS {
+            self.run.driven_ms = now - self.driven_since;
+        }
         if self.run != stored {
             tx.run_save(&self.run)?;
         }
@@ -105,7 +112,11 @@ impl Pass {
         let Some(station) = flow.station(&card.station) else { return Ok(()) };
         let key = self.idempotency_key(card);
         tx.worker_release(self.run.seq, slot)?;
-        self.run.failures = 0;
+        // Doing something again is no progress, or a run that crashes after it would be resumed for ever.
+        if report.is_ok() && card.record().is_some_and(|record| record.checkpoint.is_none()) {
+            self.run.failures = 0;
+        }
+        let place = serde_json::json!([self.board.key.number, card.id, card.station]);
         if station.effectful {
             let state = match &report {
                 Ok(_) => IntentState::Committed,
@@ -119,7 +130,8 @@ impl Pass {
             Ok(mut product) => {
                 let message = product.message.take();
                 if let (true, Some(text)) = (self.moves(now).finish(position, station, product), message) {
-                    step.announced |= Announcer { tx, run: &self.run, flow: &flow, now }.delivery(&key, &text)?;
+                    step.announced |=
+                        Announcer { tx, run: &self.run, flow: &flow, now }.delivery(&place.to_string(), &text)?;
                 }
             }
             Err(setback) => self.moves(now).fail(position, station, setback),
@@ -188,6 +200,7 @@ impl Pass {
             assignment: card.assignment.clone(),
             feedback: card.records.values().flat_map(|record| &record.findings).cloned().collect(),
             idempotency_key,
+            leftovers: station.fan_in.map(|_| leftovers(&self.flow, self.board.cards())).unwrap_or_default(),
             reusable: stale.and_then(|record| record.checkpoint.clone()),
         });
         self.occupants.insert(slot, position);
@@ -201,7 +214,9 @@ impl Pass {
         self.board.note(now, &outcome.to_string(), None, reason.clone().unwrap_or_default());
         let run = &mut self.run;
         (run.outcome, run.reason, run.driven_ms) = (Some(outcome), reason, now - self.driven_since);
-        (run.lease_until, run.request, run.due_at, run.failures) = (None, None, None, 0);
+        (run.lease_until, run.due_at, run.failures) = (None, None, 0);
+        // A held effect keeps the pass from being withdrawn, but the rest of it must still not run.
+        run.request.take_if(|request| *request != Request::Withdraw || outcome.concludes());
         if outcome.concludes() && tx.events_are_waiting(run.seq)? {
             run.mark_due(now);
         }

@@ -70,7 +70,7 @@ impl World {
             0 => Err(Setback::Failed("failed".to_owned())),
             1 => Err(Setback::Unknown("timed out".to_owned())),
             _ => Ok(Product {
-                checkpoint: Checkpoint { stamp: String::new(), outputs: String::new() },
+                checkpoint: Checkpoint::default(),
                 reused: false,
                 rejection: (luck < 5 && station.rework_target().is_some()).then(|| vec![format!("flaw {luck}")]),
                 message: None,

@@ -1,5 +1,7 @@
 //! What the core hands to a worker, and what comes back.
 
+use std::path::PathBuf;
+
 use conduit_flow::StationId;
 use conduit_store::{Assignment, CardId, Checkpoint};
 
@@ -18,6 +20,8 @@ pub(crate) struct Visit {
     pub idempotency_key: String,
     /// From an earlier visit; good if nothing that it depends on has changed.
     pub reusable: Option<Checkpoint>,
+    /// Outputs of children that did not make them, which a join must not take for results.
+    pub leftovers: Vec<PathBuf>,
 }
 
 #[derive(Debug)]

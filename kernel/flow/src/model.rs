@@ -150,7 +150,8 @@ pub struct Artifact {
     pub path: RelPath,
     /// Beneath the card's directory instead of the workspace.
     pub in_card_dir: bool,
-    /// Its content says nothing about this visit, because a later station or a sibling card writes it.
+    /// It may change after this visit, because this station, a later one or a sibling card writes there.
+    #[serde(skip)]
     pub volatile: bool,
 }
 

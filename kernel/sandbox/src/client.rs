@@ -13,6 +13,9 @@ use crate::processes::{adopt_orphans, kill_children};
 use crate::protocol::{self, Exit, Finished, Job};
 use crate::{KEEPER_ARGUMENT, own_program};
 
+/// How long past a command's timeout its keeper may take to report.
+const GRACE: std::time::Duration = std::time::Duration::from_secs(30);
+
 /// Any other child of the kernel was orphaned by a keeper that died.
 static KEEPERS: Mutex<Vec<Pid>> = Mutex::new(Vec::new());
 
@@ -58,12 +61,14 @@ impl Keeper {
 
     /// Returns once the command and all its descendants have ended.
     pub fn run(&mut self, job: &Job) -> Finished {
-        if let Err(error) = protocol::send(&*self.socket, job) {
+        let sent =
+            self.socket.set_read_timeout(Some(job.timeout + GRACE)).and_then(|()| protocol::send(&*self.socket, job));
+        if let Err(error) = sent {
             return Finished::silent(Exit::NotStarted(error.to_string()));
         }
         protocol::receive(BufReader::new(&*self.socket)).ok().flatten().unwrap_or_else(|| {
             kill_children(&self.end());
-            Finished::silent(Exit::Lost("the process that watched it was killed".to_owned()))
+            Finished::silent(Exit::Lost("the process that watched it was killed or hung".to_owned()))
         })
     }
 

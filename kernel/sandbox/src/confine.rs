@@ -10,7 +10,7 @@ use landlock::{
     ABI, AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, Ruleset, RulesetAttr, RulesetCreated,
     RulesetCreatedAttr, RulesetError,
 };
-use rustix::fs::{FileType, Mode, OFlags};
+use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, openat2};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
 };
@@ -54,25 +54,32 @@ pub(crate) fn ruleset(policy: &Policy) -> io::Result<OwnedFd> {
         for entry in siblings.filter(|entry| entry.file_type().is_ok_and(|kind| !kind.is_symlink())) {
             if entry.path() != kept_out {
                 // It may have vanished meanwhile.
-                let _ = grant(&mut rules, &entry.path(), read, OFlags::NOFOLLOW);
+                let _ = grant(&mut rules, &entry.path(), read, ResolveFlags::NO_SYMLINKS);
             }
         }
     }
     for device in WRITABLE_DEVICES {
         // Containers lack some.
-        let _ = grant(&mut rules, Path::new(device), read | AccessFs::WriteFile | AccessFs::Truncate, OFlags::empty());
+        let _ = grant(
+            &mut rules,
+            Path::new(device),
+            read | AccessFs::WriteFile | AccessFs::Truncate,
+            ResolveFlags::empty(),
+        );
     }
     let listed =
         policy.readable.iter().map(|path| (path, read)).chain(policy.writable.iter().map(|path| (path, write)));
     for (path, access) in listed {
-        grant(&mut rules, path, access, OFlags::empty())
+        // Outside the hidden directory, another command could have swapped in a link since the path was checked.
+        let links = if path.starts_with(&policy.hidden) { ResolveFlags::empty() } else { ResolveFlags::NO_SYMLINKS };
+        grant(&mut rules, path, access, links)
             .map_err(|error| io::Error::other(format!("cannot grant access to {}: {error}", path.display())))?;
     }
     Option::from(rules).ok_or_else(|| io::Error::other("Landlock made no ruleset"))
 }
 
-fn grant(rules: &mut RulesetCreated, path: &Path, access: BitFlags<AccessFs>, flags: OFlags) -> io::Result<()> {
-    let handle = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC | flags, Mode::empty())?;
+fn grant(rules: &mut RulesetCreated, path: &Path, access: BitFlags<AccessFs>, links: ResolveFlags) -> io::Result<()> {
+    let handle = openat2(CWD, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), links)?;
     let is_dir = FileType::from_raw_mode(rustix::fs::fstat(&handle)?.st_mode).is_dir();
     let access = if is_dir { access } else { access & AccessFs::from_file(LEVEL) };
     rules.add_rule(PathBeneath::new(handle, access)).map(drop).map_err(io::Error::other)

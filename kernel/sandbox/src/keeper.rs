@@ -9,7 +9,9 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, retry_on_intr};
-use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions, kill_process_group, pidfd_open, setsid, wait};
+use rustix::process::{
+    Pid, PidfdFlags, Signal, WaitOptions, kill_process_group, pidfd_open, set_parent_process_death_signal, setsid, wait,
+};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use crate::confine;
@@ -26,6 +28,8 @@ pub fn serve() -> io::Result<()> {
     adopt_orphans()?;
     // Without a terminal, no command can prompt on it or type into it.
     setsid()?;
+    // Even a keeper that has been stopped has to clean up after its kernel.
+    set_parent_process_death_signal(Some(Signal::CONT))?;
     for signal in [SIGHUP, SIGINT, SIGTERM] {
         // The keeper has to outlive its kernel. A handler, unlike ignoring, is not inherited by commands.
         signal_hook::flag::register(signal, Arc::default())?;

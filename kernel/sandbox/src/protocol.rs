@@ -27,10 +27,10 @@ pub struct Job {
     pub stdout: Option<PathBuf>,
 }
 
-/// A command may read everything outside `hidden`, and write nothing, except as listed.
+/// A command may read everything outside `hidden`, and write nothing, except as listed. Outside `hidden`, and up
+/// to it, the paths hold no symbolic links.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Policy {
-    /// Without symbolic links.
     pub hidden: PathBuf,
     pub readable: Vec<PathBuf>,
     pub writable: Vec<PathBuf>,

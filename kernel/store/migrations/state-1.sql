@@ -102,6 +102,7 @@ CREATE TABLE station_outputs (
     checkpoint TEXT,
     rejects INTEGER NOT NULL,
     findings TEXT NOT NULL,
+    visit_open BOOLEAN NOT NULL,
     PRIMARY KEY (run, pass, card, station)
 ) WITHOUT ROWID;
 

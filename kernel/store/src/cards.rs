@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use conduit_flow::{RelPath, StationId};
+use conduit_flow::{RelPath, StationId, sha256_hex};
 use rusqlite::params;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -73,6 +73,8 @@ pub struct Assignment {
 pub struct Record {
     /// The number of the latest visit, from 1.
     pub visit: u32,
+    /// That visit has had no result yet.
+    pub visit_open: bool,
     pub standing: Standing,
     pub checkpoint: Option<Checkpoint>,
     /// How often this station has sent the card back.
@@ -94,12 +96,20 @@ pub enum Standing {
     Stale,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Checkpoint {
+    /// A digest of the station's definition.
+    pub recipe: String,
+    /// Digests of its declared files, `None` for one that was absent.
+    pub inputs: Vec<Option<String>>,
+    pub outputs: Vec<Option<String>>,
+}
+
+impl Checkpoint {
     /// A digest of everything that decided the result.
-    pub stamp: String,
-    /// A digest of the files that it consists of.
-    pub outputs: String,
+    pub fn stamp(&self) -> String {
+        sha256_hex(serde_json::json!([self.recipe, self.inputs]).to_string())
+    }
 }
 
 impl Card {
@@ -182,9 +192,9 @@ impl Tx<'_> {
 
     pub fn record_save(&self, pass: PassKey, card: u32, station: &StationId, record: &Record) -> Result<()> {
         self.change(
-            "INSERT INTO station_outputs VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9)
+            "INSERT INTO station_outputs VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10)
              ON CONFLICT (run, pass, card, station) DO UPDATE SET
-                 visit = ?5, standing = ?6, checkpoint = ?7, rejects = ?8, findings = ?9",
+                 visit = ?5, standing = ?6, checkpoint = ?7, rejects = ?8, findings = ?9, visit_open = ?10",
             params![
                 pass.run.0,
                 pass.number,
@@ -194,7 +204,8 @@ impl Tx<'_> {
                 record.standing.to_string(),
                 to_json(&record.checkpoint)?,
                 record.rejects,
-                to_json(&record.findings)?
+                to_json(&record.findings)?,
+                record.visit_open
             ],
         )
         .map(drop)
@@ -215,11 +226,12 @@ impl Tx<'_> {
                 ..Card::new(row.get(0)?, row.parsed(1)?, row.parsed(2)?, row.json(8)?)
             })
         })?;
-        let sql = "SELECT card, station, visit, standing, checkpoint, rejects, findings
+        let sql = "SELECT card, station, visit, standing, checkpoint, rejects, findings, visit_open
                    FROM station_outputs WHERE run = ?1 AND pass = ?2";
         let records = self.all(sql, key, |row| {
             let (visit, standing, checkpoint) = (row.get(2)?, row.parsed(3)?, row.json(4)?);
-            let record = Record { visit, standing, checkpoint, rejects: row.get(5)?, findings: row.json(6)? };
+            let (rejects, findings, visit_open) = (row.get(5)?, row.json(6)?, row.get(7)?);
+            let record = Record { visit, visit_open, standing, checkpoint, rejects, findings };
             Ok((row.get::<_, u32>(0)?, row.parsed::<StationId>(1)?, record))
         })?;
         for (position, station, record) in records {

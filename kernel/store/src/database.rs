@@ -41,6 +41,7 @@ pub struct Store {
     /// SQLite makes a blocked writer sleep and try again, so a busy one starves the rest. `flock` wakes them at once.
     write_lock: File,
     log: Option<File>,
+    log_in_doubt: bool,
 }
 
 impl Store {
@@ -56,7 +57,7 @@ impl Store {
         connection.execute_batch(
             "PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 4000; PRAGMA journal_size_limit = 67108864",
         )?;
-        let store = Self { connection, path, write_lock, log: None };
+        let store = Self { connection, path, write_lock, log: None, log_in_doubt: false };
         if store.version()? != migrations.len() {
             store.locked(|| store.migrate(migrations))?;
         }
@@ -98,7 +99,16 @@ impl Store {
             Some(log) => log,
             None => self.log.insert(File::open(&path).map_err(at(&path))?),
         };
-        log.sync_data().map_err(at(&path))
+        // After a failure Linux counts the lost pages as written, so they have to be written again somewhere else.
+        if std::mem::replace(&mut self.log_in_doubt, true) {
+            let blocked: bool = self.connection.query_row("PRAGMA wal_checkpoint(RESTART)", [], |row| row.get(0))?;
+            if blocked {
+                return Err(at(&path)(io::ErrorKind::ResourceBusy.into()));
+            }
+        }
+        log.sync_data().map_err(at(&path))?;
+        self.log_in_doubt = false;
+        Ok(())
     }
 
     fn locked<T, E: From<StoreError>>(&self, work: impl FnOnce() -> Result<T, E>) -> Result<T, E> {

@@ -3,16 +3,20 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::fs::{FlockOperation, fcntl_lock};
+use rustix::fs::{AtFlags, CWD, FlockOperation, Timespec, Timestamps, fcntl_lock, utimensat};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{
     Flock, FlockType, Pid, PidfdFlags, Signal, fcntl_getlk, kill_process, pidfd_open, pidfd_send_signal,
 };
 
 use crate::database::{StoreError, at};
+use crate::{Millis, now};
+
+const FIRST_PROMISE_MS: Millis = 10_000;
 
 /// A POSIX record lock: children do not inherit it, and the holder loses it by closing any descriptor of the file.
 /// So a holder never probes its own lock.
@@ -26,10 +30,24 @@ impl ProcessLock {
     pub fn try_acquire(path: &Path) -> Result<Option<Self>, StoreError> {
         let file = open_lock_file(path)?;
         match fcntl_lock(&file, FlockOperation::NonBlockingLockExclusive) {
-            Ok(()) => Ok(Some(Self(file))),
+            Ok(()) => {
+                Self::promise(path, now() + FIRST_PROMISE_MS);
+                Ok(Some(Self(file)))
+            }
             Err(Errno::AGAIN | Errno::ACCESS) => Ok(None),
             Err(error) => Err(at(path)(error.into())),
         }
+    }
+
+    /// Says, as the file's date, by when the holder will show another sign of life. Opens no descriptor.
+    pub fn promise(path: &Path, until: Millis) {
+        let date = Timespec { tv_sec: until / 1000, tv_nsec: until % 1000 * 1_000_000 };
+        // If this fails, the lease in the store still speaks for the holder.
+        let _ = utimensat(CWD, path, &Timestamps { last_access: date, last_modification: date }, AtFlags::empty());
+    }
+
+    pub fn is_overdue(path: &Path) -> bool {
+        !path.metadata().is_ok_and(|file| file.mtime() * 1000 + file.mtime_nsec() / 1_000_000 >= now())
     }
 
     pub fn holder(path: &Path) -> Option<Pid> {

@@ -65,31 +65,26 @@ pub struct Message {
     pub error: Option<String>,
 }
 
-/// A message is due no sooner than its channel's pause ends.
 macro_rules! select_messages {
-    ($rest:literal) => {
+    ($($rest:expr),+) => {
         concat!(
             "SELECT o.seq, o.run, r.id, o.channel_kind, o.target, o.purpose, o.marker, o.body, o.revision, o.state,
-                    o.created_at, CASE WHEN p.resume_at > o.next_at THEN p.resume_at ELSE o.next_at END AS due,
-                    o.claims, o.setbacks, o.deadline, o.posted, o.error
-             FROM outbox o JOIN runs r ON r.seq = o.run
-             LEFT JOIN channel_pauses p ON p.channel_kind = o.channel_kind AND p.target = o.target ",
-            $rest
+                    o.created_at, o.next_at, o.claims, o.setbacks, o.deadline, o.posted, o.error
+             FROM outbox o JOIN runs r ON r.seq = o.run ",
+            $($rest),+
         )
     };
 }
 
 /// Keeps a run's messages to one channel in order: none is first posted while an earlier one is unsettled.
-macro_rules! select_next {
-    ($filter:literal) => {
+macro_rules! select_sendable {
+    ($rest:literal) => {
         select_messages!(
             "WHERE o.next_at IS NOT NULL AND (o.posted IS NOT NULL OR NOT EXISTS (
                  SELECT 1 FROM outbox e WHERE e.run = o.run AND e.seq < o.seq AND e.channel_kind = o.channel_kind
-                   AND e.target = o.target AND e.next_at IS NOT NULL AND e.posted IS NULL)) "
+                   AND e.target = o.target AND e.next_at IS NOT NULL AND e.posted IS NULL)) ",
+            $rest
         )
-        .to_owned()
-            + $filter
-            + " ORDER BY due, o.seq LIMIT 1"
     };
 }
 
@@ -143,9 +138,11 @@ impl Tx<'_> {
 
     /// The message that is due soonest, of one run or of any.
     pub fn message_next(&self, run: Option<&RunId>) -> Result<Option<Message>> {
+        // The `+` keeps the search among the run's own messages, instead of walking everyone's in order.
+        let of_one = select_sendable!("AND r.id = ?1 ORDER BY +o.next_at, o.seq LIMIT 1");
         match run {
-            Some(run) => self.first(&select_next!("AND r.id = ?1"), [run.as_str()], read_message),
-            None => self.first(&select_next!(""), [], read_message),
+            Some(run) => self.first(of_one, [run.as_str()], read_message),
+            None => self.first(select_sendable!("ORDER BY o.next_at, o.seq LIMIT 1"), [], read_message),
         }
     }
 
@@ -163,8 +160,15 @@ impl Tx<'_> {
         )
     }
 
-    /// Keeps other senders off the message until `until`; false if one has claimed it since it was read.
-    pub fn message_claim(&self, message: &mut Message, until: Millis) -> Result<bool> {
+    /// Keeps other senders off the message until `until`; false if one has claimed it since it was read, or if its
+    /// channel is paused.
+    pub fn message_claim(&self, message: &mut Message, until: Millis, now: Millis) -> Result<bool> {
+        let (kind, target) = (&message.to.kind, &message.to.target);
+        let sql = "SELECT resume_at FROM channel_pauses WHERE channel_kind = ?1 AND target = ?2 AND resume_at > ?3";
+        if let Some(resume_at) = self.first(sql, params![kind, target, now], |row| row.get::<_, Millis>(0))? {
+            let sql = "UPDATE outbox SET next_at = ?3 WHERE next_at < ?3 AND channel_kind = ?1 AND target = ?2";
+            return self.change(sql, params![kind, target, resume_at]).map(|_| false);
+        }
         let claimed = self.change(
             "UPDATE outbox SET claims = claims + 1, state = 'unsure', next_at = ?3, deadline = ?4
              WHERE seq = ?1 AND claims = ?2",
@@ -176,6 +180,14 @@ impl Tx<'_> {
 
     /// Stores what the claimant has made of the message. One that was revised meanwhile is still to be edited.
     pub fn message_settle(&self, message: &Message, now: Millis) -> Result<()> {
+        if message.posted.is_none() {
+            // Those behind it wait as long, so that every search need not pass over them.
+            self.change(
+                "UPDATE outbox SET next_at = ?5
+                 WHERE run = ?1 AND seq > ?2 AND channel_kind = ?3 AND target = ?4 AND +next_at < ?5",
+                params![message.run.0, message.seq, message.to.kind, message.to.target, message.next_at],
+            )?;
+        }
         self.change(
             "UPDATE outbox SET claims = claims + 1, setbacks = ?6, posted = ?7, error = ?8,
                  state = CASE WHEN ?4 = 'sent' AND revision <> ?3 THEN 'pending' ELSE ?4 END,

@@ -55,6 +55,20 @@ impl Tx<'_> {
         Ok(())
     }
 
+    /// Takes back a pass that the listener seeded, so that its events wait again. False for one that was asked for by hand.
+    pub fn pass_unseed(&self, pass: PassKey) -> Result<bool> {
+        let key = params![pass.run.0, pass.number];
+        let sql = "UPDATE ingress_events SET waiting = TRUE
+                   WHERE seq IN (SELECT event FROM run_pass_events WHERE run = ?1 AND pass = ?2)";
+        if self.pass_input(pass)?.is_some() || self.change(sql, key)? == 0 {
+            return Ok(false);
+        }
+        for table in ["run_pass_events", "cards", "passes"] {
+            self.change(&format!("DELETE FROM {table} WHERE run = ?1 AND pass = ?2"), key)?;
+        }
+        Ok(true)
+    }
+
     pub fn pass_get(&self, pass: PassKey) -> Result<PassRow> {
         let sql = "SELECT source_hash, started_at FROM passes WHERE run = ?1 AND pass = ?2";
         self.one(sql, params![pass.run.0, pass.number], |row| {

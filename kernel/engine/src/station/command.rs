@@ -19,7 +19,8 @@ use crate::visit::{Setback, Visit};
 /// Holds the run's directory, so that its processes can be found if their keeper dies with the kernel.
 pub(crate) const MARKER: &str = "CONDUIT_RUN_MARKER";
 
-const CLONE_TIMEOUT: Duration = Duration::from_secs(600);
+const CHORE_TIMEOUT: Duration = Duration::from_secs(600);
+const FINDINGS_BYTES_MAX: usize = 64 << 10;
 const QUOTED_LINES_MAX: usize = 8;
 /// Masking a shorter value would garble ordinary text.
 const SECRET_BYTES_MIN: usize = 8;
@@ -69,11 +70,17 @@ impl Workshop {
         let problem = match text.and_then(|text| Ok(serde_json::from_str(&text)?)) {
             Ok(Verdict::Pass) => return Ok(None),
             Ok(Verdict::Reject { findings }) if findings.is_empty() => "it rejected without findings".to_owned(),
-            Ok(Verdict::Reject { mut findings }) => {
+            Ok(Verdict::Reject { findings })
+                if findings.iter().map(|it| it.len() + 1).sum::<usize>() > FINDINGS_BYTES_MAX =>
+            {
+                format!("its findings are longer than {} KiB", FINDINGS_BYTES_MAX >> 10)
+            }
+            Ok(Verdict::Reject { findings }) => {
+                let mut findings: Vec<String> = findings.iter().map(|finding| self.mask(command, finding)).collect();
                 findings.sort();
                 return Ok(Some(findings));
             }
-            Err(error) => error.to_string(),
+            Err(error) => self.mask(command, &error.to_string()).chars().take(200).collect(),
         };
         let form = r#"{"verdict": "pass"} or {"verdict": "reject", "findings": ["…"]}"#;
         Err(Setback::Failed(format!("invalid_verdict: {problem}; a critic prints {form}")))
@@ -98,8 +105,7 @@ impl Workshop {
                 self.site.workspace.join(dir.as_path())
             }
             Some(Cwd::Outside(dir)) => {
-                let dir = self.site.resolve(dir);
-                let real = dir.canonicalize().map_err(blocked("start in", &dir))?;
+                let real = self.site.reach.real_path(dir).map_err(blocked("start in", &dir.0))?;
                 policy.iter_mut().for_each(|policy| policy.writable.push(real.clone()));
                 real
             }
@@ -159,13 +165,18 @@ impl Workshop {
         })
     }
 
-    /// The end of what a failed command printed. It goes into alerts, so the secrets that it was given are masked.
-    fn quote(&self, command: &Command, last_words: &str) -> String {
+    /// What a command prints may go into alerts and the journal, but the secrets that it was given may not.
+    fn mask(&self, command: &Command, text: &str) -> String {
         let secrets = command.env.values().filter_map(|value| match value {
             EnvValue::From(source) => self.environment.get(source).filter(|secret| secret.len() >= SECRET_BYTES_MIN),
             EnvValue::Literal(_) => None,
         });
-        let masked = secrets.fold(last_words.to_owned(), |text, secret| text.replace(&secret, "***"));
+        secrets.fold(text.to_owned(), |text, secret| text.replace(&secret, "***"))
+    }
+
+    /// The end of what a failed command printed, and what to do if that was a denial.
+    fn quote(&self, command: &Command, last_words: &str) -> String {
+        let masked = self.mask(command, last_words);
         let lines: Vec<&str> = masked.lines().filter(|line| !line.trim().is_empty()).collect();
         let mut quoted: String =
             lines.iter().rev().take(QUOTED_LINES_MAX).rev().flat_map(|line| ["\n", line]).collect();
@@ -188,7 +199,7 @@ fn too_large() -> io::Error {
 }
 
 /// An unconfined job that has yet to be told what to run.
-fn plain_job(site: &Site, cwd: PathBuf, log_title: String) -> Job {
+pub(super) fn plain_job(site: &Site, cwd: PathBuf, log_title: String) -> Job {
     static LOGS: std::sync::atomic::AtomicU32 = std::sync::atomic::AtomicU32::new(0);
     let count = LOGS.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
     Job {
@@ -196,7 +207,7 @@ fn plain_job(site: &Site, cwd: PathBuf, log_title: String) -> Job {
         args: Vec::new(),
         cwd,
         env: BTreeMap::new(),
-        timeout: CLONE_TIMEOUT,
+        timeout: CHORE_TIMEOUT,
         policy: None,
         network: true,
         tree_lock: site.dir.driver_lock(),
@@ -204,24 +215,5 @@ fn plain_job(site: &Site, cwd: PathBuf, log_title: String) -> Job {
         log: site.dir.logs().join(format!("{:015}-{count:010}.log", now())),
         log_title,
         stdout: None,
-    }
-}
-
-/// Clones beside the workspace and then renames, so that a crash leaves no half of a clone.
-pub(super) fn clone_project(site: &Site, env: &BTreeMap<String, String>) -> io::Result<()> {
-    let staged = site.dir.path().join("clone");
-    let _ = fs::remove_dir_all(&staged);
-    let paths = [&site.project_root, &staged].map(|path| path.to_string_lossy().into_owned());
-    let args = ["clone", "--quiet", "--shared", "--"].map(String::from).into_iter().chain(paths).collect();
-    let base = plain_job(site, site.dir.path().to_owned(), "git clone".to_owned());
-    match Hands::default().run(&Job { program: "git".to_owned(), args, env: env.clone(), ..base }) {
-        Finished { exit: Exit::Code(0), .. } => fs::rename(staged, &site.workspace),
-        Finished { exit: Exit::NotStarted(why), .. } => {
-            Err(io::Error::other(format!("git could not be started: {why}")))
-        }
-        Finished { last_words, .. } => Err(io::Error::other(format!(
-            "{}; with `workspace: git`, `project_root` is the top of a repository",
-            last_words.trim()
-        ))),
     }
 }

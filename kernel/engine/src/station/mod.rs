@@ -1,18 +1,20 @@
 //! Carries out one attempt at a station. Every kind of work goes through the same stamp, clearing and checks.
 
 mod command;
+mod git;
 mod proposal;
 mod setup;
+mod stamp;
 mod template;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use conduit_flow::{Artifact, Flow, Station, Work, decode_text, sha256_hex};
+use conduit_flow::{Artifact, Flow, Station, Work, decode_text};
 use conduit_sandbox::Policy;
-use conduit_store::{Assignment, Checkpoint, Run};
+use conduit_store::{Assignment, Card, Checkpoint, Run, Standing};
 
 use crate::environment::Environment;
 use crate::site::Site;
@@ -20,6 +22,7 @@ use crate::slots::Hands;
 use crate::visit::{Product, Report, Setback, Visit};
 use crate::workspace::{Flush, Workspace};
 pub(crate) use command::MARKER;
+pub(crate) use stamp::Owners;
 
 const MESSAGE_BYTES_MAX: usize = 1 << 20;
 
@@ -49,21 +52,33 @@ fn locate(artifact: &Artifact, card: &Assignment) -> PathBuf {
     }
 }
 
+/// The paths at which `cards` were to put outputs of their own, and have no result that counts.
+pub(crate) fn leftovers(flow: &Flow, cards: &[Card]) -> Vec<PathBuf> {
+    let (mut owed, mut made) = (BTreeSet::new(), BTreeSet::new());
+    for card in cards.iter().filter(|card| !card.assignment.owned_paths.is_empty()) {
+        for station in &flow.stations {
+            let counts = card.records.get(&station.id).is_some_and(|record| record.standing == Standing::Current);
+            let own = station.outputs.iter().filter(|output| output.in_card_dir);
+            if counts { &mut made } else { &mut owed }.extend(own.map(|output| locate(output, &card.assignment)));
+        }
+    }
+    owed.difference(&made).cloned().collect()
+}
+
 impl Workshop {
     pub fn attempt(&self, station: &Station, visit: &Visit, hands: &mut Hands) -> Report {
         let card = &visit.assignment;
         self.space.restore_links().map_err(blocked("link the project into", &self.site.workspace))?;
         self.furnish(card)?;
-        let stamp = self.stamp(station, card)?;
-
-        // A join's result depends on its children, of which the stamp knows nothing.
-        let intact = |old: &&Checkpoint| station.fan_in.is_none() && self.holds(old, station, card, &stamp);
-        if let Some(checkpoint) = visit.reusable.as_ref().filter(intact) {
-            return self.product(station, card, checkpoint.clone(), true, None);
+        for path in &visit.leftovers {
+            self.space.discard(path).map_err(blocked("remove", path))?;
+        }
+        let stamped = self.stamp(station, card)?;
+        if let Some(old) = visit.reusable.as_ref().filter(|old| self.can_reuse(old, &stamped, station, card)) {
+            return self.product(station, card, old.clone(), true, None);
         }
         if station.effectful && visit.reusable.is_some() {
-            let reason =
-                "it has already had its effect, but what it depends on has changed; a retry repeats the effect";
+            let reason = "it has already had its effect, but its definition or its files have changed; a retry repeats the effect";
             return Err(Setback::Blocked(reason.to_owned()));
         }
 
@@ -76,18 +91,9 @@ impl Workshop {
             Work::Template(template) => self.render(station, template, visit).map(|()| None),
         }?;
         self.check_outputs(station, card)?;
-        let outputs = self.outputs_digest(station, card, if station.effectful { Flush::ToDisk } else { Flush::No })?;
-        self.product(station, card, Checkpoint { stamp, outputs }, false, rejection)
-    }
-
-    /// Whether a card that has passed the station may stay past it. An effect is never repeated for the sake of a file.
-    pub fn still_holds(&self, checkpoint: &Checkpoint, station: &Station, card: &Assignment) -> bool {
-        self.stamp(station, card).is_ok_and(|stamp| self.holds(checkpoint, station, card, &stamp))
-    }
-
-    fn holds(&self, checkpoint: &Checkpoint, station: &Station, card: &Assignment, stamp: &str) -> bool {
-        let outputs_match = || self.outputs_digest(station, card, Flush::No).is_ok_and(|now| now == checkpoint.outputs);
-        checkpoint.stamp == stamp && (station.effectful || outputs_match())
+        let flush = if station.effectful || station.message.is_some() { Flush::ToDisk } else { Flush::No };
+        let checkpoint = Checkpoint { outputs: self.digests(&station.outputs, card, flush)?, ..stamped };
+        self.product(station, card, checkpoint, false, rejection)
     }
 
     /// Gives a child its owned paths and its seed.
@@ -104,18 +110,6 @@ impl Workshop {
         .map_err(blocked("prepare", dir))
     }
 
-    fn stamp(&self, station: &Station, card: &Assignment) -> Result<String, Setback> {
-        let mut inputs = Vec::new();
-        for input in &station.inputs {
-            let path = locate(input, card);
-            let digest = self.space.digest(&path, Flush::No).map_err(blocked("read", &path))?;
-            inputs.push((path, digest.filter(|_| !input.volatile)));
-        }
-        let child = (&card.owned_paths, &card.seed);
-        let binding = serde_json::to_vec(&(self.flow.version, &station.work, inputs, &station.outputs, child));
-        binding.map(sha256_hex).map_err(|error| Setback::Blocked(format!("cannot compute its stamp: {error}")))
-    }
-
     fn check_outputs(&self, station: &Station, card: &Assignment) -> Result<(), Setback> {
         for path in station.outputs.iter().map(|output| locate(output, card)) {
             let problem = match self.space.kind(&path).map_err(blocked("read", &path))? {
@@ -130,13 +124,6 @@ impl Workshop {
             return Err(Setback::Blocked(format!("{problem} `{}`", path.display())));
         }
         Ok(())
-    }
-
-    fn outputs_digest(&self, station: &Station, card: &Assignment, flush: Flush) -> Result<String, Setback> {
-        let paths = station.outputs.iter().filter(|output| !output.volatile).map(|output| locate(output, card));
-        let digest =
-            |path: PathBuf| Ok(self.space.digest(&path, flush).map_err(blocked("read", &path))?.unwrap_or_default());
-        Ok(paths.map(digest).collect::<Result<Vec<_>, _>>()?.join(" "))
     }
 
     fn product(

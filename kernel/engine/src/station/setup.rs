@@ -9,7 +9,7 @@ use std::sync::Arc;
 use conduit_flow::{Cwd, Flow, Work, WorkspaceMode};
 use conduit_store::{PassKey, Run, Tx};
 
-use super::{MARKER, Workshop};
+use super::{MARKER, Workshop, git, leftovers};
 use crate::environment::Environment;
 use crate::error::{Result, failed_to};
 use crate::input::{pass_input, write_events};
@@ -23,25 +23,38 @@ impl Workshop {
     pub fn new(run: &Run, flow: Arc<Flow>, site: Site, environment: Environment) -> Result<Self> {
         let base_env = base_env(run, &flow, &site, &environment);
         if site.mode == WorkspaceMode::Git && !site.workspace.exists() {
-            super::command::clone_project(&site, &base_env).map_err(failed_to("clone", &site.project_root))?;
+            git::clone(&site, &base_env).map_err(failed_to("clone", &site.project_root))?;
         }
         let policy = site.prepare(&flow)?;
         let space = Workspace::new(&site).map_err(failed_to("open", &site.workspace))?;
         Ok(Self { flow, run: run.clone(), site, space, policy, environment, base_env, previous_input: None })
     }
 
+    /// Lets a clone catch up with the project.
+    pub fn refresh(&self) {
+        if self.site.mode == WorkspaceMode::Git {
+            git::fast_forward(&self.site, &self.base_env, self.policy.clone());
+        }
+    }
+
     /// Links the project in, and writes out what the pass is given.
     pub fn stock(&mut self, tx: &Tx) -> Result<()> {
         let (pass, inbox) = (self.run.latest_pass(), self.site.dir.inbox());
         let input = pass_input(tx, &self.run, pass)?;
-        let mut owned = Vec::new();
+        let mut cards = Vec::new();
         if self.flow.stations.iter().any(|station| station.fan_out.is_some()) {
             for number in 1..=pass.number {
-                let cards = tx.cards_of(PassKey { number, ..pass })?;
-                owned.extend(cards.into_iter().flat_map(|card| card.assignment.owned_paths));
+                let mut found = tx.cards_of(PassKey { number, ..pass })?;
+                // What an earlier pass's children made does not count in this one.
+                found.iter_mut().filter(|_| number < pass.number).for_each(|card| card.records.clear());
+                cards.append(&mut found);
             }
         }
-        self.lay_out(owned.iter().map(|path| path.as_path()), input.as_deref())
+        let has_begun = cards.iter().any(|card| !card.records.is_empty());
+        let owned = cards.iter().flat_map(|card| &card.assignment.owned_paths).map(|path| path.as_path());
+        let old = if has_begun { Vec::new() } else { leftovers(&self.flow, &cards) };
+        self.lay_out(owned, input.as_deref())
+            .and_then(|()| old.iter().try_for_each(|path| self.space.discard(path)))
             .map_err(failed_to("prepare", &self.site.workspace))?;
 
         fs::write(inbox.join("input"), input.unwrap_or_default()).map_err(failed_to("write to", &inbox))?;

@@ -102,6 +102,11 @@ impl Workspace {
         if self.mode == WorkspaceMode::InPlace { self.vacate(path, &entry) } else { entry.remove() }
     }
 
+    /// Clears `path` if the run has made something there.
+    pub fn discard(&self, path: &Path) -> io::Result<()> {
+        if self.own.open(path).is_ok() { self.clear(path) } else { Ok(()) }
+    }
+
     fn vacate(&self, path: &Path, entry: &Entry) -> io::Result<()> {
         if entry.kind().is_none() || self.links_to_project(path) {
             return entry.remove();

@@ -242,9 +242,14 @@ impl<'a> Graph<'a> {
         }
         for (station, place) in self.declared.iter_mut().zip(places) {
             for input in &mut station.inputs {
-                let by_siblings = |writer: &Place| writer.chain != 0 && !input.in_card_dir;
-                input.volatile =
-                    writers.get(&key(input)).is_some_and(|writer| writer.order > place.order || by_siblings(writer));
+                let (scope, path) = key(input);
+                let above = path.ancestors().filter_map(|dir| writers.get(&(scope, dir.to_owned())));
+                let beneath =
+                    writers.range(key(input)..).take_while(|(at, _)| at.0 == scope && at.1.starts_with(&path));
+                let by_siblings = |writer: &Place| writer.chain != 0 && !scope;
+                input.volatile = above
+                    .chain(beneath.map(|(_, writer)| writer))
+                    .any(|writer| writer.order >= place.order || by_siblings(writer));
             }
             // A file that a station writes is data, even where an old copy in the project made it look like a script.
             for worker in station.worker.iter_mut().chain(station.gate.as_mut().map(|gate| &mut gate.critic)) {

@@ -1,0 +1,83 @@
+//! The paths outside its workspace that a flow lets commands write, and whether they are safe to grant.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use conduit_flow::{Cwd, Flow, HostPath, WorkspaceMode};
+
+use crate::environment::Environment;
+use crate::error::{EngineError, Result};
+
+pub(crate) struct Reach {
+    project_root: PathBuf,
+    user_home: Option<PathBuf>,
+    /// `None` where nothing is confined.
+    hidden: Option<PathBuf>,
+    /// What every command may write.
+    pub writable: Vec<HostPath>,
+    /// That, and what only some may.
+    all: Vec<HostPath>,
+}
+
+/// Refuses a flow that no run could follow on this machine.
+pub fn check_flow(flow: &Flow, home: &Path, environment: &Environment) -> Result<()> {
+    Reach::new(flow, &flow.project_root, flow.workspace, home, environment).map(drop)
+}
+
+impl Reach {
+    pub fn new(flow: &Flow, root: &Path, mode: WorkspaceMode, home: &Path, environment: &Environment) -> Result<Self> {
+        let commands = || flow.stations.iter().filter_map(|station| station.work.command());
+        let confines = !flow.security.unconfined && commands().next().is_some();
+        let in_place = (mode == WorkspaceMode::InPlace).then(|| HostPath(root.to_owned()));
+        let writable: Vec<HostPath> = flow.security.writable.iter().cloned().chain(in_place).collect();
+        let started_in = commands().filter_map(|command| match &command.cwd {
+            Some(Cwd::Outside(path)) => Some(path.clone()),
+            _ => None,
+        });
+        let reach = Self {
+            project_root: root.to_owned(),
+            user_home: environment.get("HOME").map(PathBuf::from).or_else(std::env::home_dir),
+            hidden: confines.then(|| home.to_owned()),
+            all: writable.iter().cloned().chain(started_in).collect(),
+            writable,
+        };
+        if confines {
+            conduit_sandbox::check_host()?;
+        }
+        for path in &reach.all {
+            match reach.real_path(path) {
+                Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
+                    return Err(EngineError::NotGrantable { path: reach.resolve(path), cause });
+                }
+                _ => {}
+            }
+        }
+        Ok(reach)
+    }
+
+    pub fn resolve(&self, path: &HostPath) -> PathBuf {
+        path.resolve(&self.project_root, self.user_home.as_deref())
+    }
+
+    /// Follows links, but not one that a command could have planted to be granted more.
+    pub fn real_path(&self, path: &HostPath) -> io::Result<PathBuf> {
+        let written = self.resolve(path);
+        let real = written.canonicalize()?;
+        let Some(home) = &self.hidden else { return Ok(real) };
+        if home.starts_with(&real) || real.starts_with(home) {
+            return Err(io::Error::other(format!(
+                "it overlaps Conduit's home {}; move that with --home",
+                home.display()
+            )));
+        }
+        for link in written.ancestors().filter(|part| real != written && part.is_symlink()) {
+            let dir = link.parent().unwrap_or(link).canonicalize()?;
+            let mut areas = self.all.iter().filter_map(|area| self.resolve(area).canonicalize().ok());
+            if areas.any(|area| dir.starts_with(&area) && !real.starts_with(&area)) {
+                let problem = format!("commands can change the link {}; name its target instead", link.display());
+                return Err(io::Error::other(problem));
+            }
+        }
+        Ok(real)
+    }
+}
