@@ -138,7 +138,7 @@ fn a_scrapped_pass_is_followed_by_the_next_and_can_then_no_longer_be_retried() {
     let run = listener.deliver("a", json!({"subject": 1})).is("accepted");
     assert_eq!(world.await_outcome(&run)["outcome"], "scrapped");
     listener.await_output("was scrapped");
-    listener.deliver("b", json!({"subject": 1})).is("accepted");
+    assert_eq!(listener.deliver("b", json!({"subject": 1.0})).is("accepted"), run);
     world.await_all_complete();
     world.conduit(&format!("retry --run {run}")).exits(3).says("pass 2 has started");
     assert_eq!(world.marks(), ["pass 1: a", "pass 2: b"]);

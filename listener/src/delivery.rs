@@ -94,7 +94,7 @@ fn event_id(rule: &EventIdRule, event: &Event, body: &[u8]) -> Result<EventId, S
     let delivery = || webhook::DELIVERY_HEADERS.iter().find_map(|name| header(name));
     let given = match rule {
         EventIdRule::Delivery => delivery(),
-        EventIdRule::From(selector) => event.scalar(selector).filter(|id| !id.is_empty()).or_else(delivery),
+        EventIdRule::From(selector) => event.identity(selector).filter(|id| !id.is_empty()).or_else(delivery),
         EventIdRule::ContentHash => Some(sha256_hex(body).into()),
         EventIdRule::Required => {
             let in_body = || event.body.get(&["id".to_owned()]).and_then(json::scalar);

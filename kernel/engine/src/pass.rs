@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use conduit_flow::{Flow, sha256_hex};
+use conduit_flow::{Flow, StationId, Work, sha256_hex};
 use conduit_store::{Card, Claim, IntentState, Millis, Outcome, Request, Run, Standing, State, Tx, millis};
 
 use crate::announce::Announcer;
@@ -21,6 +21,8 @@ pub(crate) struct Pass {
     pub run: Run,
     pub flow: Arc<Flow>,
     pub board: Board,
+    /// The stations that can leave findings.
+    gates: Vec<StationId>,
     slots: u32,
     /// When this pass would have begun, had it been driven without a break.
     pub driven_since: Millis,
@@ -46,7 +48,9 @@ impl Pass {
     pub fn open(tx: &Tx, run: Run, flow: Arc<Flow>, slots: u32, now: Millis) -> Result<Self> {
         let board = Board::load(tx, &run)?;
         let driven_since = now - run.driven_ms;
-        let mut pass = Self { run, flow, board, slots, driven_since, occupants: BTreeMap::new(), moved: false };
+        let gates = flow.stations.iter().filter(|station| matches!(station.work, Work::Critic(_)));
+        let gates = gates.map(|station| station.id.clone()).collect();
+        let mut pass = Self { run, flow, board, gates, slots, driven_since, occupants: BTreeMap::new(), moved: false };
         for position in pass.board.working.clone() {
             let intent = tx.intent_state(pass.run.seq, &pass.idempotency_key(pass.board.card(position)))?;
             pass.moves(now).interrupt(position, intent == Some(IntentState::Pending));
@@ -198,7 +202,12 @@ impl Pass {
             attempt: card.attempt,
             rework_count: card.rework_count,
             assignment: card.assignment.clone(),
-            feedback: card.records.values().flat_map(|record| &record.findings).cloned().collect(),
+            feedback: self
+                .gates
+                .iter()
+                .filter_map(|gate| card.records.get(gate))
+                .flat_map(|it| it.findings.clone())
+                .collect(),
             idempotency_key,
             leftovers: station.fan_in.map(|_| leftovers(&self.flow, self.board.cards())).unwrap_or_default(),
             reusable: stale.and_then(|record| record.checkpoint.clone()),

@@ -83,6 +83,16 @@ impl Event<'_> {
         }
     }
 
+    /// As [`Event::scalar`], but with `42.0` as `42`: some senders write every number with a point.
+    pub fn identity(&self, selector: &Selector) -> Option<Cow<'_, str>> {
+        let number = || if let Selector::Body(path) = selector { self.body.get(&path.0) } else { None };
+        let whole = number().and_then(|text| text.split_once('.')).filter(|(digits, fraction)| {
+            digits.bytes().all(|byte| byte == b'-' || byte.is_ascii_digit())
+                && fraction.bytes().all(|byte| byte == b'0')
+        });
+        whole.map(|(digits, _)| Cow::Borrowed(digits)).or_else(|| self.scalar(selector))
+    }
+
     pub fn header(&self, name: &str) -> Option<&str> {
         self.headers.iter().find(|(key, _)| *key == name).map(|(_, value)| value.as_ref())
     }
@@ -109,8 +119,10 @@ impl Event<'_> {
 
 impl Condition {
     pub fn holds(&self, event: &Event) -> bool {
-        let among =
-            |values: &[String]| event.scalar(&self.selector).is_some_and(|seen| values.iter().any(|v| *v == seen));
+        let among = |values: &[String]| {
+            let lists = |seen: Option<Cow<str>>| seen.is_some_and(|seen| values.iter().any(|value| *value == seen));
+            lists(event.scalar(&self.selector)) || lists(event.identity(&self.selector))
+        };
         match &self.test {
             Test::In(values) => among(values),
             Test::NotIn(values) => !among(values),
@@ -133,7 +145,7 @@ impl Binding {
     pub fn subject(&self, event: &Event) -> Result<Option<Vec<String>>, Unkeyed> {
         let part = |alternatives: &Vec<Selector>| {
             let value =
-                alternatives.iter().find_map(|selector| event.scalar(selector).filter(|value| !value.is_empty()));
+                alternatives.iter().find_map(|selector| event.identity(selector).filter(|value| !value.is_empty()));
             value
                 .filter(|value| value.chars().count() <= KEY_PART_CHARS_MAX)
                 .map(Cow::into_owned)

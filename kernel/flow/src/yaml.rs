@@ -66,7 +66,12 @@ fn check_brackets(text: &str) -> Result<(), Problem> {
 
 fn syntax_problem(text: &str, error: &serde_yaml::Error) -> Problem {
     let at = text.floor_char_boundary(error.location().map_or(0, |place| place.index()));
-    let fix = "indent with spaces, keep to one document, and quote a value that holds `: ` or starts with a symbol";
+    let fix = match text.lines().position(|line| line.contains('\u{a0}')) {
+        Some(index) => format!("line {} holds a no-break space, as pasted text often does; retype it", index + 1),
+        None => {
+            "indent with spaces, keep to one document, and quote a value that holds `: ` or starts with a symbol".into()
+        }
+    };
     Problem::new(Code::InvalidYaml, at..at, format!("this is not valid YAML: {error}"), fix)
 }
 
