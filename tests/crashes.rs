@@ -282,9 +282,29 @@ fn a_crashed_run_keeps_its_place_ahead_of_the_queue() {
 #[test]
 fn repeating_an_earlier_station_does_not_excuse_a_crash() {
     let fatal = "rm made; kill -9 $(cut -d' ' -f4 /proc/$PPID/stat); await never";
-    let mut world = World::with_flow(&[sh("a", "mark a; echo x", "outputs: [made]"), sh("b", fatal, "")], &hook(""));
+    let mut world =
+        World::with_flow(&[sh("a", "mark a; echo x", "outputs: [made]"), sh("b", fatal, "inputs: [made]")], &hook(""));
     world.set_env("CONDUIT_REDRIVE_INTERVAL_MS", "5");
     let listener = world.listen();
     let run = listener.deliver("a", json!({})).is("accepted");
     assert_eq!((&world.await_outcome(&run)["outcome"], world.marks().len()), (&json!("halted"), 5));
+}
+
+#[test]
+fn a_station_that_tidies_up_does_not_make_the_listener_repeat_stations() {
+    let stations = [
+        sh("make", "mark make; echo x", "outputs: [scratch]"),
+        sh("use", "mark use", "inputs: [scratch]"),
+        sh("tidy", "mark tidy; rm scratch", ""),
+        sh("last", "mark last; await go", ""),
+    ];
+    let world = World::with_flow(&stations, &hook(""));
+    let listener = world.listen();
+    let run = listener.deliver("a", json!({})).is("accepted");
+    world.await_marks(4);
+    signal(world.kernel_pid(&run), Signal::KILL);
+    world.await_marks(5);
+    world.release("go");
+    world.await_all_complete();
+    assert_eq!(world.marks(), ["make", "use", "tidy", "last", "last"]);
 }

@@ -127,7 +127,7 @@ fn output_is_bounded() {
 fn the_wall_clock_budget_lets_work_in_flight_finish_and_then_halts() {
     let stations = [sh("a", "sleep 1.3; mark a", ""), sh("b", "mark b", "")];
     let world = World::with_flow(&stations, "budgets: {run: {wall_clock_minutes: 0.02}}");
-    world.run().exits(1).says("halted").says("wall-clock");
+    world.run().exits(1).says("halted").says("wall_clock_minutes");
     world.conduit("run flow.yaml --run-id r --append-pass").exits(3);
     assert_eq!(world.marks(), ["a"]);
     world.conduit("resume --run r").exits(0);
@@ -259,4 +259,37 @@ fn an_effect_in_doubt_keeps_its_key_even_if_the_card_goes_back_first() {
     world.conduit("retry --run r").exits(0);
     let marks = world.marks();
     assert_eq!(marks[4..], ["script", &marks[3]]);
+}
+
+#[test]
+fn a_station_that_alters_its_input_does_not_void_the_one_that_made_it() {
+    let stations = [
+        sh("build", "mark build; mkdir site; echo $$ > site/page", "outputs: [site]"),
+        sh("publish", "mark publish; gzip site/page", "inputs: [site], effectful: true"),
+        sh("smoke", "[ -e @out/fixed ]", ""),
+    ];
+    let world = World::with_flow(&stations, ONE_ATTEMPT);
+    world.run().exits(1);
+    world.release("fixed");
+    world.conduit("retry --run r").exits(0);
+    assert_eq!(world.marks(), ["build", "publish"]);
+}
+
+#[test]
+fn a_person_can_vouch_for_an_effect_in_doubt() {
+    let stations = [
+        sh("pay", "mark pay; echo 7 > receipt; kill -9 $$", "effectful: true, outputs: [receipt]"),
+        sh("file", "mark $(cat receipt)", ""),
+    ];
+    let world = World::with_flow(&stations, "");
+    world.run().exits(4);
+    world.conduit("retry --run r --assume-done").exits(0);
+    assert_eq!(world.marks(), ["pay", "7"]);
+}
+
+#[test]
+fn an_output_written_beneath_cwd_is_not_replaced_by_what_the_command_printed() {
+    let station =
+        format!("  - {{id: a, worker: {{{}, cwd: app}}, outputs: [o]}}\n", shell("echo built; echo real > o"));
+    World::with_flow(&[station], "").run().exits(4).says("list `app/o`");
 }

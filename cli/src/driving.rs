@@ -94,6 +94,9 @@ pub fn by_hand(home: &Home, id: &RunId, start: &Start, options: &Options) -> any
         Driven::To(run) | Driven::NothingToDo(run) => (run, None),
     };
     let exit = exit.unwrap_or(Exit::of_outcome(run.outcome));
+    if exit != Exit::Success && has_been_edited(home, &run) {
+        out::note("the pass kept the flow that it began with; add --rebind to `retry` or `resume` to adopt your edits");
+    }
     let mut out = Out::new();
     if options.json {
         out.json(&report::summary(home, run.clone(), || Ok(run))?)?;
@@ -101,6 +104,12 @@ pub fn by_hand(home: &Home, id: &RunId, start: &Start, options: &Options) -> any
         out.line(describe(&run))?;
     }
     out.finish().map(|()| exit)
+}
+
+fn has_been_edited(home: &Home, run: &Run) -> bool {
+    let pinned = Store::open(home).ok().and_then(|mut store| store.read(|tx| pinned_flow(tx, run)).ok());
+    pinned
+        .is_some_and(|it| conduit_flow::load(&it.source.path, crate::VENDORS).is_ok_and(|now| now.source != it.source))
 }
 
 pub fn drive(home: &Home, id: &RunId, start: &Start, options: &Options) -> anyhow::Result<Driven> {

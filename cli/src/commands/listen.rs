@@ -11,9 +11,10 @@ use crate::out;
 use crate::serving::{ListenerCard, Options, self_named};
 
 #[derive(clap::Args)]
+#[command(group(clap::ArgGroup::new("source").required(true).args(["manifest", "flows"])))]
 pub struct Args {
     /// A conduit.yaml that lists the flows
-    #[arg(long, value_name = "FILE", required_unless_present = "flows", conflicts_with = "flows")]
+    #[arg(long, value_name = "FILE")]
     manifest: Option<PathBuf>,
     /// The flows to serve; without a name, a flow goes by its own
     #[arg(long, value_name = "NAME=PATH,…", value_delimiter = ',')]

@@ -42,6 +42,9 @@ pub fn run(args: Args, home: &HomePath) -> anyhow::Result<Exit> {
     let card = home.as_ref().and_then(ListenerCard::read);
     let flow = match served_flow(store, &args.flow)? {
         Some(flow) => flow,
+        None if !Path::new(&args.flow).exists() => {
+            return Err(Usage(format!("{} is neither a flow that this home has served nor a path", args.flow)).into());
+        }
         None => conduit_flow::load(Path::new(&args.flow), crate::VENDORS)?,
     };
     let local = |port| SocketAddr::from((Ipv4Addr::LOCALHOST, port));
@@ -59,7 +62,9 @@ pub fn run(args: Args, home: &HomePath) -> anyhow::Result<Exit> {
     }
     let (status, reply) = delivery.post(&args.url.unwrap_or_else(|| url_of(address)))?;
     if !status.is_success() {
-        return Err(anyhow!("the listener answered {status}: {reply}"));
+        let kind = delivery.headers.get(webhook::EVENT_HEADER).filter(|_| status == StatusCode::BAD_REQUEST);
+        let hint = kind.map(|kind| format!("\nit was sent as a {kind:?} event; -H 'X-GitHub-Event: …' changes that"));
+        return Err(anyhow!("the listener answered {status}: {reply}{}", hint.unwrap_or_default()));
     }
     out::say(reply).map(|()| Exit::Success)
 }

@@ -16,10 +16,7 @@ pub enum Start {
     Launch(Launch),
     /// With the flow to adopt, if any.
     Resume(Option<Arc<Flow>>),
-    Retry {
-        pass: Option<u32>,
-        rebind: Option<Arc<Flow>>,
-    },
+    Retry(control::Retry, Option<Arc<Flow>>),
     /// Whatever the store says is due, for the listener.
     Due,
     /// Only to end a pass that has been cancelled.
@@ -79,8 +76,8 @@ impl Attacher<'_> {
         match start {
             Start::Launch(launch) => self.launch(launch),
             Start::Resume(rebind) => self.resume(run()?, rebind.as_ref()),
-            Start::Retry { pass, rebind } => {
-                control::retry(self.tx, self.id, *pass, None, self.now)?;
+            Start::Retry(retry, rebind) => {
+                control::retry(self.tx, self.id, *retry, None, self.now)?;
                 self.resume(run()?, rebind.as_ref())
             }
             Start::Due => self.due(run()?),

@@ -45,8 +45,22 @@ pub fn cancel(tx: &Tx, id: &RunId, now: Millis) -> Result<Cancelled> {
     Ok(cancelled)
 }
 
+#[derive(Clone, Copy, Default)]
+pub struct Retry {
+    /// Refuse unless this is still the latest pass.
+    pub pass: Option<u32>,
+    /// Count each held effect as having happened, instead of running it again.
+    pub assume_done: bool,
+}
+
 /// Asks for the latest pass's held and scrapped cards to be released, and returns how many there are.
-pub fn retry(tx: &Tx, id: &RunId, pass: Option<u32>, rebind: Option<&Flow>, now: Millis) -> Result<usize> {
+pub fn retry(
+    tx: &Tx,
+    id: &RunId,
+    Retry { pass, assume_done }: Retry,
+    rebind: Option<&Flow>,
+    now: Millis,
+) -> Result<usize> {
     let mut run = find_run(tx, id)?;
     if let Some(flow) = rebind {
         if run.lease_until.is_some() {
@@ -64,11 +78,11 @@ pub fn retry(tx: &Tx, id: &RunId, pass: Option<u32>, rebind: Option<&Flow>, now:
         Some(number) if number > run.passes => return Err(Refusal::NoSuchPass(run.id, number).into()),
         _ => {}
     }
-    if run.request.is_some_and(|request| request != Request::Retry) {
+    if run.request.is_some_and(Request::stops) {
         return Err(Refusal::Stopping(run.id).into());
     }
     if cards > 0 {
-        run.ask(Request::Retry);
+        run.ask(if assume_done { Request::AssumeDone } else { Request::Retry });
         run.mark_due(now);
         (run.failures, run.driven_ms) = (0, 0);
         // From here on, new events wait for the pass instead of following it.

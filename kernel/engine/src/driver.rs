@@ -6,6 +6,7 @@ use std::sync::mpsc::{self, Receiver};
 
 use conduit_flow::WorkspaceMode;
 use conduit_store::{Home, Journal, Millis, ProcessLock, Request, Run, RunId, Store, StoreError, now, time_until};
+use rustix::time::{ClockId, clock_gettime};
 use signal_hook::iterator::Signals;
 
 use crate::attach::{Attacher, Attachment, Compiled, Launch, Start};
@@ -16,7 +17,7 @@ use crate::lease::{self, Heartbeat};
 use crate::pass::Pass;
 use crate::site::Site;
 use crate::slots::Slots;
-use crate::station::{MARKER, Owners, Workshop};
+use crate::station::{MARKER, Scrutiny, Workshop};
 use crate::visit::Report;
 
 /// How long to wait for a process that has the run's lock but not its lease.
@@ -139,7 +140,7 @@ impl Kernel {
                 Attachment::Idle(run) => return Ok(Err(Driven::NothingToDo(run))),
                 Attachment::AlreadyApplied(run) => return Ok(Err(Driven::AlreadyApplied(run))),
             };
-            let goes_on = run.request.is_none_or(|request| request == Request::Retry);
+            let goes_on = !run.request.is_some_and(Request::stops);
             let site = goes_on.then(|| Site::choose(home, &run, &flow, environment)).transpose()?;
             if let Some(site) = &site {
                 if let (Start::Launch(launch), true, 1) = (start, seeded, run.passes) {
@@ -156,17 +157,23 @@ impl Kernel {
     }
 
     fn staff(&mut self, pass: &mut Pass, site: Site, start: &Start, seeded: bool) -> Result<Arc<Workshop>> {
+        let is_private = site.mode != WorkspaceMode::InPlace;
         let mut workshop = Workshop::new(&pass.run, pass.flow.clone(), site, self.environment.clone())?;
-        let rebinds = matches!(start, Start::Resume(Some(_)) | Start::Retry { rebind: Some(_), .. });
+        let rebinds = matches!(start, Start::Resume(Some(_)) | Start::Retry(_, Some(_)));
         if rebinds || (seeded && pass.run.passes > 1) {
             workshop.refresh();
         }
         self.store.read(|tx| workshop.stock(tx))?;
         if !seeded {
             pass.board.note(now(), "resumed", None, "");
-            let owners = Owners::of(pass.board.cards());
+            // A power failure loses files without trace, and a person who steps in may have changed some.
+            let started_at = self.store.read(|tx| tx.pass_get(pass.board.key))?.started_at;
+            let undisturbed =
+                is_private && matches!(start, Start::Due) && !pass.was_retried && started_at > boot_time();
+            let flow = Arc::clone(&pass.flow);
+            let scrutiny = Scrutiny::new(&flow, pass.board.cards(), undisturbed);
             pass.moves(now())
-                .verify(&|checkpoint, station, card| workshop.still_holds(checkpoint, station, card, &owners));
+                .verify(&|checkpoint, station, card| workshop.objection(checkpoint, station, card, &scrutiny));
         }
         Ok(Arc::new(workshop))
     }
@@ -235,6 +242,10 @@ impl Kernel {
             tracing::warn!("the journal lost {} entries: {error}", notes.len());
         }
     }
+}
+
+fn boot_time() -> Millis {
+    now() - clock_gettime(ClockId::Boottime).tv_sec * 1000
 }
 
 /// In place, a first pass would overwrite a file that may be somebody's own.

@@ -23,7 +23,9 @@ pub enum EngineError {
     RunBusy(RunId),
     #[error("another run is working in {0}; try again when it has ended")]
     RootBusy(PathBuf),
-    #[error("run {0} already exists with another {1}; choose another --run-id, or add --append-pass")]
+    #[error(
+        "run {0} already exists with another {1}; choose another --run-id, or give a later pass of the same flow --append-pass"
+    )]
     RunDiffers(RunId, &'static str),
     #[error("{0} already holds something else, and the run's input would replace it; move it away first")]
     InputInTheWay(PathBuf),

@@ -206,10 +206,16 @@ impl Moves<'_> {
     }
 
     /// A person has asked for held and scrapped cards to go on.
-    pub fn release_all(&mut self) {
+    pub fn release_all(&mut self, assume_done: bool) {
         for position in releasable(self.flow, self.board) {
-            self.board.note(self.now, "released", Some(position), "");
+            let card = self.board.card(position);
+            let is_effect = self.flow.station(&card.station).filter(|station| station.effectful);
+            let vouched = is_effect.filter(|_| assume_done && card.state == State::Held && card.record().is_some());
+            self.board.note(self.now, "released", Some(position), vouched.map_or("", |_| "its effect is assumed done"));
             self.release(position);
+            if let Some(station) = vouched {
+                self.board.record_mut(position, &station.id).standing = Standing::Vouched;
+            }
         }
     }
 

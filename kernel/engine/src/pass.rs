@@ -29,6 +29,7 @@ pub(crate) struct Pass {
     occupants: BTreeMap<u32, Position>,
     /// Whether this driver has changed any card.
     moved: bool,
+    pub was_retried: bool,
 }
 
 /// What to do once a step has been committed.
@@ -50,7 +51,17 @@ impl Pass {
         let driven_since = now - run.driven_ms;
         let gates = flow.stations.iter().filter(|station| matches!(station.work, Work::Critic(_)));
         let gates = gates.map(|station| station.id.clone()).collect();
-        let mut pass = Self { run, flow, board, gates, slots, driven_since, occupants: BTreeMap::new(), moved: false };
+        let mut pass = Self {
+            run,
+            flow,
+            board,
+            gates,
+            slots,
+            driven_since,
+            occupants: BTreeMap::new(),
+            moved: false,
+            was_retried: false,
+        };
         for position in pass.board.working.clone() {
             let intent = tx.intent_state(pass.run.seq, &pass.idempotency_key(pass.board.card(position)))?;
             pass.moves(now).interrupt(position, intent == Some(IntentState::Pending));
@@ -68,8 +79,9 @@ impl Pass {
     }
 
     fn take_retry(&mut self, now: Millis) {
-        if self.run.request.take_if(|request| *request == Request::Retry).is_some() {
-            self.moves(now).release_all();
+        if let Some(request) = self.run.request.take_if(|request| !request.stops()) {
+            self.was_retried = true;
+            self.moves(now).release_all(request == Request::AssumeDone);
         }
     }
 
@@ -161,7 +173,7 @@ impl Pass {
                     let reason = match request {
                         Request::Supersede => "superseded by a newer event",
                         Request::Withdraw => "cancelled by an event that matched `cancel_when`",
-                        Request::Cancel | Request::Retry => "cancelled on request",
+                        _ => "cancelled on request",
                     };
                     self.moves(now).end_all(reason);
                     return Ok(Some((Outcome::Cancelled, self.board.card(ROOT).reason.clone())));
@@ -210,6 +222,7 @@ impl Pass {
                 .collect(),
             idempotency_key,
             leftovers: station.fan_in.map(|_| leftovers(&self.flow, self.board.cards())).unwrap_or_default(),
+            vouched: card.record().is_some_and(|record| record.standing == Standing::Vouched),
             reusable: stale.and_then(|record| record.checkpoint.clone()),
         });
         self.occupants.insert(slot, position);

@@ -50,7 +50,7 @@ pub(crate) fn next(flow: &Flow, board: &Board, conditions: &Conditions) -> Actio
         return if board.working.is_empty() { at_rest(flow, board) } else { Action::Wait(None) };
     }
     if conditions.now >= conditions.deadline {
-        let reason = format!("the wall-clock budget of {:?} is spent", flow.budgets.wall_clock);
+        let reason = format!("its {:?} are up (`budgets.run.wall_clock_minutes`)", flow.budgets.wall_clock);
         return if board.working.is_empty() {
             Action::LetGo(Outcome::Halted, Some(reason))
         } else {
@@ -86,7 +86,9 @@ fn stop(flow: &Flow, board: &Board, request: Request) -> Action {
     } else if !board.working.is_empty() {
         Action::Interrupt
     } else if let Some(card) = board.held.iter().find(|card| guarded(card) && board.card(**card).state == State::Held) {
-        Action::LetGo(Outcome::Held, Some(describe(board.card(*card))))
+        let withdrawn =
+            if request == Request::Withdraw { "\nAn event has matched `cancel_when`, so cancel the run." } else { "" };
+        Action::LetGo(Outcome::Held, Some(describe(board.card(*card)) + withdrawn))
     } else {
         Action::EndAll(request)
     }

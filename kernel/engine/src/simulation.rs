@@ -138,7 +138,7 @@ impl World {
                 Some(Outcome::Complete) => return assert_eq!((run.pass_open, run.request), (false, None::<Request>)),
                 Some(Outcome::Held | Outcome::Scrapped) => {
                     self.started_effects.clear();
-                    self.attach(&Start::Retry { pass: None, rebind: None })
+                    self.attach(&Start::Retry(Default::default(), None))
                 }
                 None => self.attach(&Start::Resume(None)),
                 Some(outcome) => panic!("{outcome}: {:?}", run.reason),

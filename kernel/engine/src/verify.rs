@@ -6,18 +6,19 @@ use conduit_store::{Card, Checkpoint, Standing, State};
 use crate::board::{Position, ROOT};
 use crate::moves::Moves;
 
-type Holds<'a> = &'a dyn Fn(&Checkpoint, &Station, &Card) -> bool;
+/// Says why a checkpoint no longer holds.
+type Objection<'a> = &'a dyn Fn(&Checkpoint, &Station, &Card) -> Option<String>;
 
 impl Moves<'_> {
     /// While a card is held, nothing is taken back: that could lead it past an effect that is in doubt.
-    pub fn verify(&mut self, holds: Holds) {
+    pub fn verify(&mut self, objection: Objection) {
         if self.board.held.is_empty() {
-            self.verify_card(ROOT, &self.flow.entry().id, holds);
+            self.verify_card(ROOT, &self.flow.entry().id, objection);
         }
     }
 
     /// Returns whether the card was taken back.
-    fn verify_card(&mut self, position: Position, start: &StationId, holds: Holds) -> bool {
+    fn verify_card(&mut self, position: Position, start: &StationId, objection: Objection) -> bool {
         if matches!(self.board.card(position).state, State::Waiting | State::Scrapped) {
             return false;
         }
@@ -26,16 +27,22 @@ impl Moves<'_> {
             let card = self.board.card(position);
             let record = card.records.get(&station.id).filter(|record| record.standing == Standing::Current);
             let is_here = card.station == station.id && card.state != State::Complete;
-            match record.and_then(|record| record.checkpoint.as_ref()) {
-                _ if is_here && children_went_back => self.set(position, State::AwaitingChildren),
-                _ if is_here => {}
-                Some(checkpoint) if !children_went_back && holds(checkpoint, station, card) => {
-                    children_went_back = self.verify_children(station, holds);
-                    continue;
+            if is_here {
+                if children_went_back {
+                    self.set(position, State::AwaitingChildren);
                 }
-                _ => self.take_back(position, station),
+                return false;
             }
-            return !is_here;
+            let why = match record.and_then(|record| record.checkpoint.as_ref()) {
+                _ if children_went_back => Some("some of its children are being done again".to_owned()),
+                Some(checkpoint) => objection(checkpoint, station, card),
+                None => Some("it has not run yet".to_owned()),
+            };
+            if let Some(why) = why {
+                self.take_back(position, station, why);
+                return true;
+            }
+            children_went_back = self.verify_children(station, objection);
         }
         // A rebound flow may end before the station that the card had reached.
         if self.board.card(position).state != State::Complete {
@@ -44,10 +51,11 @@ impl Moves<'_> {
         false
     }
 
-    fn verify_children(&mut self, origin: &Station, holds: Holds) -> bool {
+    fn verify_children(&mut self, origin: &Station, objection: Objection) -> bool {
         let Some(fan_out) = &origin.fan_out else { return false };
         let children: Vec<Position> = self.board.children_of(&origin.id).map(|child| child.position).collect();
-        let went_back = children.iter().filter(|child| self.verify_card(**child, &fan_out.child_entry, holds)).count();
+        let went_back =
+            children.iter().filter(|child| self.verify_card(**child, &fan_out.child_entry, objection)).count();
         // Each waits its turn again, in case it depends on another that went back.
         for child in children.into_iter().filter(|_| went_back > 0) {
             let card = self.board.card(child);
@@ -60,13 +68,13 @@ impl Moves<'_> {
     }
 
     /// Later checkpoints become stale rather than void, so those that do not depend on this station are reused.
-    fn take_back(&mut self, position: Position, to: &Station) {
+    fn take_back(&mut self, position: Position, to: &Station, why: String) {
         let later: Vec<&Station> = self.flow.chain(&to.id).collect();
         self.downgrade(position, Standing::Stale, |id| later.iter().any(|station| station.id == *id));
         for station in later.iter().filter(|station| station.fan_out.is_some()) {
             self.retire_children(&station.id, Standing::Stale);
         }
         self.arrive(position, &to.id);
-        self.board.note(self.now, "invalidated", Some(position), "its work, its inputs or its outputs have changed");
+        self.board.note(self.now, "invalidated", Some(position), why);
     }
 }

@@ -20,6 +20,8 @@ pub(crate) struct Visit {
     pub idempotency_key: String,
     /// From an earlier visit; good if nothing that it depends on has changed.
     pub reusable: Option<Checkpoint>,
+    /// A person has said that its effect has happened.
+    pub vouched: bool,
     /// Outputs of children that did not make them, which a join must not take for results.
     pub leftovers: Vec<PathBuf>,
 }

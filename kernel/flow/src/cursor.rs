@@ -125,7 +125,7 @@ impl<'a> Cursor<'a> {
     pub fn duration(self, unit: Duration) -> Option<Duration> {
         match self.number().map(|number| number * unit.as_secs_f64()) {
             Some(seconds) if seconds > 0.0 && seconds <= SECONDS_MAX => Some(Duration::from_secs_f64(seconds)),
-            _ => self.expected("a positive number", "write the number alone, with a point for decimals, as in `1.5`"),
+            _ => self.expected("a positive number", "write a number above 0 with no unit, as in `1.5`"),
         }
     }
 

@@ -1,6 +1,7 @@
 //! Cards, what each station has made of them, the workers that hold them, and intents to cause an effect.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use conduit_flow::{RelPath, StationId, sha256_hex};
 use rusqlite::params;
@@ -94,6 +95,8 @@ pub enum Standing {
     Current,
     /// An earlier station ran again. It can be used if it still matches.
     Stale,
+    /// A person has said that the station's effect happened, so it is to pass without running.
+    Vouched,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -103,6 +106,8 @@ pub struct Checkpoint {
     /// Digests of its declared files, `None` for one that was absent.
     pub inputs: Vec<Option<String>>,
     pub outputs: Vec<Option<String>>,
+    /// The inputs that the station itself changed.
+    pub touched: Vec<PathBuf>,
 }
 
 impl Checkpoint {

@@ -52,9 +52,17 @@ pub enum Request {
     /// Make way for a newer event.
     Supersede,
     Retry,
+    /// Retry, but count each held effect as having happened.
+    AssumeDone,
     /// Stop, because an event matched `cancel_when`.
     Withdraw,
     Cancel,
+}
+
+impl Request {
+    pub fn stops(self) -> bool {
+        matches!(self, Request::Supersede | Request::Withdraw | Request::Cancel)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -45,7 +45,16 @@ impl Workshop {
         let [output] = station.outputs.as_slice() else { return self.execute(command, visit, None, hands).map(drop) };
         let (path, captured) = (locate(output, &visit.assignment), self.slot_file("stdout", visit));
         let stdout = self.execute(command, visit, Some(&captured), hands)?;
+        let misplaced = match &command.cwd {
+            Some(Cwd::Inside(dir)) => Some(dir.as_path().join(&path)).filter(|beside| self.space.is_own(beside)),
+            _ => None,
+        };
         let result = match (self.space.kind(&path).map_err(blocked("read", &path))?, stdout) {
+            (None, _) if let Some(beside) = misplaced => {
+                let fix =
+                    format!("outputs are named from the workspace, not from `cwd`, so list `{}`", beside.display());
+                return Err(Setback::Blocked(format!("deterministic-output-missing: {fix}")));
+            }
             (None, Stdout::Kept) => File::open(&captured).and_then(|content| self.space.write(&path, content)),
             (None, Stdout::TooLarge) => Err(too_large()),
             _ => Ok(()),

@@ -20,9 +20,9 @@ use crate::environment::Environment;
 use crate::site::Site;
 use crate::slots::Hands;
 use crate::visit::{Product, Report, Setback, Visit};
-use crate::workspace::{Flush, Workspace};
+use crate::workspace::Workspace;
 pub(crate) use command::MARKER;
-pub(crate) use stamp::Owners;
+pub(crate) use stamp::Scrutiny;
 
 const MESSAGE_BYTES_MAX: usize = 1 << 20;
 
@@ -78,22 +78,25 @@ impl Workshop {
             return self.product(station, card, old.clone(), true, None);
         }
         if station.effectful && visit.reusable.is_some() {
-            let reason = "it has already had its effect, but its definition or its files have changed; a retry repeats the effect";
+            let reason = "it has already had its effect, but its definition or its files have changed; `retry` repeats the effect, and `retry --assume-done` goes on without";
             return Err(Setback::Blocked(reason.to_owned()));
         }
 
-        for path in station.outputs.iter().map(|output| locate(output, card)) {
+        let rejection = if visit.vouched { None } else { self.work(station, visit, hands)? };
+        self.check_outputs(station, card)?;
+        self.product(station, card, self.seal(stamped, station, card)?, false, rejection)
+    }
+
+    /// Returns a critic's findings, if it rejects.
+    fn work(&self, station: &Station, visit: &Visit, hands: &mut Hands) -> Result<Option<Vec<String>>, Setback> {
+        for path in station.outputs.iter().map(|output| locate(output, &visit.assignment)) {
             self.space.clear(&path).map_err(blocked("make way for", &path))?;
         }
-        let rejection = match &station.work {
+        match &station.work {
             Work::Command(command) => self.run_command(station, command, visit, hands).map(|()| None),
             Work::Critic(command) => self.run_critic(command, visit, hands),
             Work::Template(template) => self.render(station, template, visit).map(|()| None),
-        }?;
-        self.check_outputs(station, card)?;
-        let flush = if station.effectful || station.message.is_some() { Flush::ToDisk } else { Flush::No };
-        let checkpoint = Checkpoint { outputs: self.digests(&station.outputs, card, flush)?, ..stamped };
-        self.product(station, card, checkpoint, false, rejection)
+        }
     }
 
     /// Gives a child its owned paths and its seed.
@@ -114,7 +117,9 @@ impl Workshop {
         for path in station.outputs.iter().map(|output| locate(output, card)) {
             let problem = match self.space.kind(&path).map_err(blocked("read", &path))? {
                 None => "deterministic-output-missing: the command succeeded but did not write",
-                Some(kind) if kind.is_symlink() => "an output must be a file or a directory, but the command linked",
+                Some(kind) if kind.is_symlink() => {
+                    "an output may not be a link, and the project's entries are (copy them with `cp -RL`); the command linked"
+                }
                 Some(_) if station.effectful => {
                     self.space.sync_name(&path).map_err(blocked("sync", &path))?;
                     continue;

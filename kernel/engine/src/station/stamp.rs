@@ -3,32 +3,49 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use conduit_flow::{Artifact, Station, WorkspaceMode, sha256_hex};
-use conduit_store::{Assignment, Card, Checkpoint};
+use conduit_flow::{Artifact, Flow, Station, WorkspaceMode, sha256_hex};
+use conduit_store::{Assignment, Card, Checkpoint, Record, Standing};
 
 use super::{Workshop, blocked, locate};
-use crate::board::Position;
+use crate::board::{Position, ROOT};
 use crate::visit::Setback;
 use crate::workspace::Flush;
 
-/// Which children own which paths.
-pub(crate) struct Owners(BTreeMap<PathBuf, Vec<Position>>);
+/// What a resume has to know before it blames a changed file on the station that made or read it.
+pub(crate) struct Scrutiny<'a> {
+    /// Paths that the run was free to change, each with the child that owns it, or `None` if a station did change it.
+    changeable: BTreeMap<PathBuf, Vec<Option<Position>>>,
+    /// If nobody but the run can have touched its workspace, only what it has yet to read matters.
+    still_needed: Option<Vec<&'a Artifact>>,
+}
 
-impl Owners {
-    pub fn of(cards: &[Card]) -> Self {
-        let mut owners = BTreeMap::<PathBuf, Vec<Position>>::new();
+impl<'a> Scrutiny<'a> {
+    pub fn new(flow: &'a Flow, cards: &[Card], undisturbed: bool) -> Self {
+        let mut changeable = BTreeMap::<PathBuf, Vec<_>>::new();
+        let is_current = |record: &&Record| record.standing == Standing::Current;
         for card in cards {
             for path in &card.assignment.owned_paths {
-                owners.entry(path.as_path().to_owned()).or_default().push(card.position);
+                changeable.entry(path.as_path().to_owned()).or_default().push(Some(card.position));
             }
+            let checkpoints = card.records.values().filter(is_current).filter_map(|record| record.checkpoint.as_ref());
+            checkpoints
+                .flat_map(|it| &it.touched)
+                .for_each(|path| changeable.entry(path.clone()).or_default().push(None));
         }
-        Self(owners)
+        let has_passed = |station: &Station| cards[ROOT as usize].records.get(&station.id).filter(is_current).is_some();
+        let pending = flow.stations.iter().filter(|station| !has_passed(station));
+        Self { changeable, still_needed: undisturbed.then(|| pending.flat_map(|station| &station.inputs).collect()) }
+    }
+
+    fn matters(&self, file: &Artifact) -> bool {
+        let overlaps = |input: &&Artifact| input.path.covers(&file.path) || file.path.covers(&input.path);
+        self.still_needed.as_ref().is_none_or(|inputs| inputs.iter().any(overlaps))
     }
 
     /// Those that may change something at or beneath `path`.
-    fn touching<'a>(&'a self, path: &'a Path) -> impl Iterator<Item = &'a Position> {
-        let beneath = self.0.range(path.to_owned()..).take_while(move |(owned, _)| owned.starts_with(path));
-        path.ancestors().skip(1).filter_map(|dir| self.0.get(dir)).chain(beneath.map(|(_, cards)| cards)).flatten()
+    fn changers<'s>(&'s self, path: &'s Path) -> impl Iterator<Item = &'s Option<Position>> {
+        let beneath = self.changeable.range(path.to_owned()..).take_while(move |(known, _)| known.starts_with(path));
+        path.ancestors().skip(1).filter_map(|dir| self.changeable.get(dir)).chain(beneath.map(|(_, by)| by)).flatten()
     }
 }
 
@@ -36,7 +53,23 @@ impl Workshop {
     /// A checkpoint that has yet to be given its outputs.
     pub(super) fn stamp(&self, station: &Station, card: &Assignment) -> Result<Checkpoint, Setback> {
         let inputs = self.digests(&station.inputs, card, Flush::No)?;
-        Ok(Checkpoint { recipe: self.recipe(station, card), inputs, outputs: Vec::new() })
+        Ok(Checkpoint { recipe: self.recipe(station, card), inputs, ..Checkpoint::default() })
+    }
+
+    pub(super) fn seal(
+        &self,
+        stamped: Checkpoint,
+        station: &Station,
+        card: &Assignment,
+    ) -> Result<Checkpoint, Setback> {
+        let flush = if station.effectful || station.message.is_some() { Flush::ToDisk } else { Flush::No };
+        let inputs = station.inputs.iter().zip(&stamped.inputs).filter(|_| station.work.command().is_some());
+        let touched = inputs
+            .filter(|(file, _)| !file.volatile)
+            .map(|(file, before)| (locate(file, card), before))
+            .filter(|(path, before)| !self.space.digest(path, Flush::No).is_ok_and(|after| after == **before));
+        let touched = touched.map(|(path, _)| path).collect();
+        Ok(Checkpoint { outputs: self.digests(&station.outputs, card, flush)?, touched, ..stamped })
     }
 
     fn recipe(&self, station: &Station, card: &Assignment) -> String {
@@ -46,12 +79,7 @@ impl Workshop {
         )
     }
 
-    pub(super) fn digests(
-        &self,
-        files: &[Artifact],
-        card: &Assignment,
-        flush: Flush,
-    ) -> Result<Vec<Option<String>>, Setback> {
+    fn digests(&self, files: &[Artifact], card: &Assignment, flush: Flush) -> Result<Vec<Option<String>>, Setback> {
         let digest = |path: PathBuf| self.space.digest(&path, flush).map_err(blocked("read", &path));
         files.iter().map(|file| locate(file, card)).map(digest).collect()
     }
@@ -62,24 +90,31 @@ impl Workshop {
         let outputs_match = || self.digests(&station.outputs, card, Flush::No).is_ok_and(|now| now == old.outputs);
         (&old.recipe, &old.inputs) == (&new.recipe, &new.inputs)
             && station.fan_in.is_none()
-            && (self.trusts_outputs(station) || outputs_match())
+            && (self.trusts_outputs(station) || (old.touched.is_empty() && outputs_match()))
     }
 
-    /// Whether a card that has passed the station may stay past it. What the run itself was free to change afterwards
-    /// is not compared, or a crash would repeat finished work.
-    pub fn still_holds(&self, checkpoint: &Checkpoint, station: &Station, card: &Card, owners: &Owners) -> bool {
-        let unchanged = |files: &[Artifact], digests: &[Option<String>], counts: &dyn Fn(&Position) -> bool| {
-            files.iter().zip(digests).all(|(file, then)| {
-                let path = locate(file, &card.assignment);
-                file.volatile
-                    || owners.touching(&path).any(counts)
-                    || self.space.digest(&path, Flush::No).is_ok_and(|now| now == *then)
-            })
-        };
-        checkpoint.recipe == self.recipe(station, &card.assignment)
-            && unchanged(&station.inputs, &checkpoint.inputs, &|_| true)
-            && (self.trusts_outputs(station)
-                || unchanged(&station.outputs, &checkpoint.outputs, &|owner| *owner != card.position))
+    /// Why a card that has passed the station may not stay past it. What the run itself changed afterwards is not
+    /// held against it, or a crash would repeat finished work.
+    pub fn objection(
+        &self,
+        checkpoint: &Checkpoint,
+        station: &Station,
+        card: &Card,
+        scrutiny: &Scrutiny,
+    ) -> Option<String> {
+        if checkpoint.recipe != self.recipe(station, &card.assignment) {
+            return Some("its definition or one of its scripts has changed".to_owned());
+        }
+        let inputs = station.inputs.iter().zip(&checkpoint.inputs).map(|file| (file, None));
+        let outputs = station.outputs.iter().zip(&checkpoint.outputs).filter(|_| !self.trusts_outputs(station));
+        inputs.chain(outputs.map(|file| (file, Some(card.position)))).find_map(|((file, then), maker)| {
+            let path = locate(file, &card.assignment);
+            let excused = file.volatile
+                || scrutiny.changers(&path).any(|changer| changer.is_none() || *changer != maker)
+                || self.space.digest(&path, Flush::No).is_ok_and(|now| now == *then)
+                || !scrutiny.matters(file);
+            (!excused).then(|| format!("`{}` has changed", path.display()))
+        })
     }
 
     /// An effect's outputs were synced, so only a person can have changed them, or in place another run.

@@ -102,9 +102,14 @@ impl Workspace {
         if self.mode == WorkspaceMode::InPlace { self.vacate(path, &entry) } else { entry.remove() }
     }
 
+    /// Whether there is something at `path` that is not the project's.
+    pub fn is_own(&self, path: &Path) -> bool {
+        self.own.open(path).is_ok()
+    }
+
     /// Clears `path` if the run has made something there.
     pub fn discard(&self, path: &Path) -> io::Result<()> {
-        if self.own.open(path).is_ok() { self.clear(path) } else { Ok(()) }
+        if self.is_own(path) { self.clear(path) } else { Ok(()) }
     }
 
     fn vacate(&self, path: &Path, entry: &Entry) -> io::Result<()> {

@@ -128,6 +128,7 @@ fn flow(root: Cursor, source: Source, vendors: Option<Vendors>) -> Option<Flow> 
     let modes = [("per_run", WorkspaceMode::Linked), ("git", WorkspaceMode::Git), ("shared", WorkspaceMode::InPlace)];
     let workspace = defaults.get("workspace").and_then(|at| at.choice(&modes)).unwrap_or(WorkspaceMode::Linked);
     let commands = stations.iter().flatten().filter_map(|station| station.work.command());
+    let long_timeouts = commands.clone().map(|it| it.timeout).filter(|timeout| *timeout > WALL_CLOCK_DEFAULT).sum();
     let shares_a_directory = workspace == WorkspaceMode::InPlace
         || commands.into_iter().any(|command| matches!(command.cwd, Some(Cwd::Outside(_))));
     let dependents = [("hold", OnDepScrap::Hold), ("scrap", OnDepScrap::Scrap)];
@@ -138,7 +139,7 @@ fn flow(root: Cursor, source: Source, vendors: Option<Vendors>) -> Option<Flow> 
     Some(Flow {
         version: top.get("flow_version").and_then(|at| at.integer(0..=u32::MAX)).unwrap_or(1),
         workspace,
-        budgets: budgets(top),
+        budgets: budgets(top, long_timeouts),
         concurrency: defaults.get("concurrency").and_then(|at| at.integer(1..=CONCURRENCY_MAX)).unwrap_or(1),
         on_dep_scrap: defaults.get("on_dep_scrap").and_then(|at| at.choice(&dependents)).unwrap_or(OnDepScrap::Hold),
         max_concurrent_runs: top.get("max_concurrent_runs").and_then(Cursor::count).or(shares_a_directory.then_some(1)),
@@ -178,13 +179,17 @@ fn context(top: Fields, security: Fields, source: Source, vendors: Option<Vendor
     }
 }
 
-fn budgets(top: Fields) -> Budgets {
+/// A command that was given longer than the default budget must not be what spends it.
+fn budgets(top: Fields, long_timeouts: Duration) -> Budgets {
     let budgets = top.section("budgets", &["run", "per_card", "liveness"], &["per_wave", "token_weights"]);
     let run = budgets.section("run", &["wall_clock_minutes"], &["max_tokens"]);
     let card = budgets.section("per_card", &["max_execution_attempts"], &["max_tokens"]);
     let liveness = budgets.section("liveness", &["no_progress_minutes"], &[]);
     Budgets {
-        wall_clock: run.get("wall_clock_minutes").and_then(|at| at.duration(MINUTE)).unwrap_or(WALL_CLOCK_DEFAULT),
+        wall_clock: run
+            .get("wall_clock_minutes")
+            .and_then(|at| at.duration(MINUTE))
+            .unwrap_or(WALL_CLOCK_DEFAULT + long_timeouts),
         attempts_max: card.get("max_execution_attempts").and_then(Cursor::count).unwrap_or(ATTEMPTS_DEFAULT),
         no_progress: liveness
             .get("no_progress_minutes")
