@@ -1,9 +1,8 @@
 //! `kill -9` of listeners, kernels and keepers.
 
 use std::collections::BTreeMap;
-use std::fs;
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Signal, kill_process};
 use serde_json::json;
 
 use crate::support::listener::{signature, try_post};
@@ -172,14 +171,9 @@ fn a_frozen_kernel_is_killed_when_its_lease_expires() {
     signal(frozen, Signal::STOP);
     world.await_marks(2);
     assert!(!is_alive(frozen));
+    listener.await_output("the watchdog killed");
     world.release("go");
     world.await_all_complete();
-}
-
-fn kernels_of(listener: i64) -> Vec<Pid> {
-    let tasks = fs::read_dir(format!("/proc/{listener}/task")).unwrap().flatten();
-    let children: String = tasks.filter_map(|task| fs::read_to_string(task.path().join("children")).ok()).collect();
-    children.split_whitespace().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)).collect()
 }
 
 /// A station may be cut short and run again, but never once a later one has started, and an effect never twice.
@@ -212,7 +206,7 @@ fn kills_at_random_moments_lose_no_event_and_repeat_no_finished_station() {
         for _ in 0..random.u32(0..4) {
             // The pause picks the moment of the kill; nothing waits for it.
             std::thread::sleep(std::time::Duration::from_micros(random.u64(0..30_000)));
-            random.choice(kernels_of(listener.pid())).map(|kernel| kill_process(kernel, Signal::KILL));
+            random.choice(listener.kernels()).map(|kernel| kill_process(kernel, Signal::KILL));
         }
         std::thread::sleep(std::time::Duration::from_micros(random.u64(0..8_000)));
         drop(listener);

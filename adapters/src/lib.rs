@@ -1,21 +1,27 @@
-//! One module for each outside protocol. None of them knows about the store or about cards.
+//! One module for each outside protocol. None of them knows about SQL or about cards.
 
 pub mod slack;
 pub mod webhook;
 
-use reqwest::blocking::Client;
-
 /// A client for requests under `url`. For TLS it reads the system's certificates, so build it only when it is needed.
-pub fn http_client(url: &str) -> reqwest::Result<Client> {
+pub fn http_client(url: &str) -> reqwest::Result<reqwest::blocking::Client> {
+    reqwest::blocking::ClientBuilder::from(builder(url)).build()
+}
+
+fn async_client(url: &str) -> reqwest::Result<reqwest::Client> {
+    builder(url).build()
+}
+
+fn builder(url: &str) -> reqwest::ClientBuilder {
     #[allow(deprecated, reason = "the post-quantum provider is a large C library, and slow to build")]
     let provider = rustls::crypto::ring::default_provider();
     // Fails only if it has been installed already.
     let _ = provider.install_default();
     // Neither following a redirect nor retrying is safe for a request that must take effect once.
-    let builder = Client::builder().redirect(reqwest::redirect::Policy::none()).retry(reqwest::retry::never());
+    let builder = reqwest::Client::builder().redirect(reqwest::redirect::Policy::none()).retry(reqwest::retry::never());
     let builder = builder.user_agent(concat!("conduit/", env!("CARGO_PKG_VERSION")));
     // Plain HTTP is for this machine, which may have no certificates and is not behind the proxy.
-    if url.starts_with("http://") { builder.no_proxy().tls_certs_only([]) } else { builder }.build()
+    if url.starts_with("http://") { builder.no_proxy().tls_certs_only([]) } else { builder }
 }
 
 /// An error with its causes, which reqwest does not print by itself.

@@ -23,7 +23,7 @@ pub const REQUEST_HEADER: &str = "x-request-id";
 const CREDENTIAL_WORDS: &[&str] =
     &["auth", "cookie", "signature", "token", "secret", "password", "credential", "api-key", "apikey", "jwt", "hmac"];
 
-fn mac(secret: &SecretString, body: &[u8]) -> Option<Hmac<Sha256>> {
+pub(crate) fn mac(secret: &SecretString, body: &[u8]) -> Option<Hmac<Sha256>> {
     Some(Hmac::new_from_slice(secret.expose_secret().as_bytes()).ok()?.chain_update(body))
 }
 

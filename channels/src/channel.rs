@@ -1,21 +1,20 @@
-//! The places that a message can go.
+//! The places that a message can go, and that an attachment can come from.
 
-use std::io::{self, Write};
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::sync::Arc;
 use std::time::Duration;
 
-use conduit_adapters::slack::{self, MessageRef, Post, Slack, SlackError};
-use conduit_engine::{Environment, LOG_CHANNEL};
-use conduit_flow::Address;
-use conduit_store::{Message, Posted};
+use conduit_adapters::slack::{self, Post, Slack, SlackError};
+use conduit_engine::{Environment, Fetcher, LOG_CHANNEL};
+use conduit_flow::{Address, RelPath};
+use conduit_store::{Body, Store, StoreError};
 
 /// The values of an egress entry's `type`.
 pub const EGRESS_KINDS: &[&str] = &[slack::KIND];
 
 const CALL_TIMEOUT_DEFAULT: Duration = Duration::from_secs(10);
-/// Slack's clock and ours may differ by this much.
-const CLOCK_SKEW_SECS: i64 = 600;
-
-pub(crate) type SendError = SlackError;
+const DOWNLOAD_WAITS: [Duration; 3] = [Duration::from_millis(500), Duration::from_secs(2), Duration::from_secs(8)];
 
 #[derive(Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Mode {
@@ -27,18 +26,18 @@ pub enum Mode {
 }
 
 pub struct Channels {
-    mode: Mode,
+    pub(crate) mode: Mode,
     slack: Option<Slack>,
-    pub(crate) call_timeout: Duration,
 }
 
 impl Channels {
     pub fn new(mode: Mode, environment: &Environment) -> Self {
-        let token = environment.get(slack::TOKEN_VARIABLE).filter(|token| !token.trim().is_empty());
+        let token =
+            environment.get(slack::TOKEN_VARIABLE).filter(|token| mode == Mode::Live && !token.trim().is_empty());
         let base_url = environment.get(slack::BASE_URL_VARIABLE).filter(|url| !url.is_empty());
         let timeout_ms = environment.get(slack::TIMEOUT_VARIABLE).and_then(|text| text.trim().parse().ok());
-        let call_timeout = timeout_ms.filter(|ms| *ms > 0).map_or(CALL_TIMEOUT_DEFAULT, Duration::from_millis);
-        Self { mode, call_timeout, slack: token.map(|token| Slack::new(token.trim().into(), base_url)) }
+        let timeout = timeout_ms.filter(|ms| *ms > 0).map_or(CALL_TIMEOUT_DEFAULT, Duration::from_millis);
+        Self { mode, slack: token.map(|token| Slack::new(token.trim().into(), base_url, timeout)) }
     }
 
     /// The variable that has to be set before messages can be sent.
@@ -46,76 +45,76 @@ impl Channels {
         (self.mode == Mode::Live && self.slack.is_none()).then_some(slack::TOKEN_VARIABLE)
     }
 
-    /// `None` for a channel that is this process's own output.
-    fn service(&self, to: &Address) -> Result<Option<&Slack>, SendError> {
-        if self.mode != Mode::Live || to.kind == LOG_CHANNEL {
-            return Ok(None);
+    pub fn slack(&self) -> Result<&Slack, SlackError> {
+        self.slack.as_ref().ok_or_else(|| SlackError::Transient(format!("{} is not set", slack::TOKEN_VARIABLE)))
+    }
+
+    /// Slack is asked about a name once, and the answer is kept. The outer error is the store's.
+    pub fn channel_id(&self, store: &mut Store, target: &str) -> Result<Result<String, SlackError>, StoreError> {
+        let Some(slack) = self.slack.as_ref().filter(|_| !slack::is_channel_id(target)) else {
+            return Ok(Ok(target.to_owned()));
+        };
+        let fact = name_fact(slack, target);
+        if let Some(known) = store.read(|tx| tx.fact(&fact))? {
+            return Ok(Ok(known));
         }
-        self.slack
-            .as_ref()
-            .map(Some)
-            .ok_or_else(|| SendError::Transient(format!("{} is not set", slack::TOKEN_VARIABLE)))
+        let found = slack.channel_id(target);
+        found.iter().try_for_each(|id| store.write(|tx| tx.fact_put(&fact, id)))?;
+        Ok(found)
     }
 
-    pub(crate) fn post(
-        &self,
-        message: &Message,
-        thread: Option<&Posted>,
-        timeout: Duration,
-    ) -> Result<Posted, SendError> {
-        match self.service(&message.to)? {
-            Some(slack) => slack.post(&placement(message, thread), &message.body, timeout).map(posted),
-            None => Ok(self.print(&message.to, &message.purpose.to_string(), &message.body)),
-        }
-    }
-
-    pub(crate) fn edit(&self, message: &Message, at: &Posted, timeout: Duration) -> Result<(), SendError> {
-        match self.service(&message.to)? {
-            Some(slack) => {
-                slack.edit(&MessageRef { channel: at.channel.clone(), ts: at.id.clone() }, &message.body, timeout)
-            }
-            None => self.post(message, None, timeout).map(drop),
-        }
-    }
-
-    pub(crate) fn find(&self, message: &Message, thread: Option<&Posted>) -> Result<Option<Posted>, SendError> {
-        let Some(slack) = self.service(&message.to)? else { return Ok(None) };
-        let oldest = message.created_at / 1000 - CLOCK_SKEW_SECS;
-        Ok(slack.find(&placement(message, thread), oldest, self.call_timeout)?.map(posted))
-    }
-
-    fn print(&self, to: &Address, purpose: &str, text: &str) -> Posted {
+    pub(crate) fn print(&self, to: &Address, purpose: &str, body: &Body) {
+        let file = body.file.as_ref().map(|file| format!("{}: {}", file.name, file.path.display())).unwrap_or_default();
+        let footer = format!("{} {}", body.footer, body.person.as_deref().unwrap_or_default());
+        let lines = [body.text.trim(), footer.trim(), &file];
+        let text = lines.into_iter().filter(|line| !line.is_empty()).collect::<Vec<_>>().join("\n");
         if to.kind == LOG_CHANNEL {
-            tracing::warn!("alert: {text:?}");
-        } else {
-            let line = format!("[{} {purpose}] {}\n", to.target, printable(text.trim()).replace('\n', "\n    "));
-            let out: &mut dyn Write = if self.mode == Mode::Aside { &mut io::stderr() } else { &mut io::stdout() };
-            // Nobody may be reading any more.
-            let _ = out.write_all(line.as_bytes());
+            return tracing::warn!("alert: {text:?}");
         }
-        Posted { channel: to.target.clone(), id: String::new() }
+        let target = if to.target.is_empty() { "thread" } else { &to.target };
+        let line = format!("[{target} {purpose}] {}\n", printable(&text).replace('\n', "\n    "));
+        let out: &mut dyn Write = if self.mode == Mode::Local { &mut io::stdout() } else { &mut io::stderr() };
+        // Nobody may be reading any more.
+        let _ = out.write_all(line.as_bytes());
     }
 
     /// Tries once, past the outbox. For saying that the store itself has failed.
     pub fn alert_directly(&self, to: &Address, text: &str) {
-        let post = Post { channel: &to.target, thread_ts: None, marker: "direct" };
-        let sent = self.service(to).and_then(|service| match service {
-            Some(slack) => slack.post(&post, text, self.call_timeout).map(posted),
-            None => Ok(self.print(to, "alerts", text)),
-        });
-        if let Err(error) = sent {
-            tracing::error!("the alert did not reach {}: {error}", to.target);
+        let (post, body) = (Post { channel: &to.target, thread_ts: None, marker: "direct" }, Body::saying(text));
+        match self
+            .slack
+            .as_ref()
+            .filter(|_| !to.target.is_empty())
+            .map(|slack| slack.post(&post, &body, 0, slack.timeout))
+        {
+            Some(Ok(_)) => {}
+            Some(Err(error)) => tracing::error!("the alert did not reach {}: {error}", to.target),
+            None => self.print(to, "alerts", &body),
         }
     }
 }
 
-fn placement<'a>(message: &'a Message, thread: Option<&'a Posted>) -> Post<'a> {
-    let channel = thread.map_or(&message.to.target, |root| &root.channel);
-    Post { channel, thread_ts: thread.map(|root| root.id.as_str()), marker: &message.marker }
+pub(crate) fn name_fact(slack: &Slack, name: &str) -> String {
+    format!("channel/{}/{}", slack.fingerprint(), name.trim_start_matches('#'))
 }
 
-fn posted(message: MessageRef) -> Posted {
-    Posted { channel: message.channel, id: message.ts }
+/// With local channels, an attachment's URL is the name of a file beside the flow.
+pub fn fetcher(mode: Mode) -> Fetcher {
+    Arc::new(move |attachment, flow, environment| -> io::Result<Box<dyn Read>> {
+        if mode == Mode::Local {
+            let name: RelPath = attachment.url.as_deref().unwrap_or_default().parse().map_err(io::Error::other)?;
+            return Ok(Box::new(File::open(flow.dir().join(name.as_path()))?));
+        }
+        let (channels, mut waits) = (Channels::new(Mode::Live, environment), DOWNLOAD_WAITS.into_iter());
+        let slack = channels.slack().map_err(io::Error::other)?;
+        loop {
+            match (slack.download(attachment), waits.next()) {
+                (Ok(stream), _) => return Ok(Box::new(stream)),
+                (Err(error @ SlackError::Permanent(_)), _) | (Err(error), None) => return Err(io::Error::other(error)),
+                (Err(_), Some(wait)) => std::thread::sleep(wait),
+            }
+        }
+    })
 }
 
 /// Spells out the characters with which outside text could command a terminal.

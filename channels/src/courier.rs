@@ -4,7 +4,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use conduit_store::{Home, Millis, RunId, Store, StoreError, millis, now, time_until};
+use conduit_store::{Home, Millis, RunId, Store, millis, now, time_until};
 
 use crate::channel::Channels;
 use crate::sender::Sender;
@@ -24,11 +24,11 @@ pub struct Courier {
 }
 
 impl Courier {
-    /// Sends the messages of one run, or of all.
-    pub fn start(home: Home, channels: Channels, run: Option<RunId>) -> Self {
+    /// Sends the messages of one run, or of all. `on_due` is called when a failed one has left its run needing a driver.
+    pub fn start(home: Home, channels: Channels, run: Option<RunId>, on_due: impl Fn() + Send + 'static) -> Self {
         let (words, heard) = mpsc::channel();
         let thread = std::thread::spawn(move || match Store::open(&home) {
-            Ok(store) => serve(Sender { store, channels, run }, &heard),
+            Ok(store) => serve(Sender { store, run, on_due: Box::new(on_due) }, &channels, &heard),
             Err(error) => complain(error),
         });
         Self { words, thread }
@@ -45,14 +45,14 @@ impl Courier {
     }
 }
 
-fn complain(error: StoreError) {
+fn complain(error: impl std::fmt::Display) {
     tracing::error!("messages cannot be sent: {error}");
 }
 
-fn serve(mut sender: Sender, heard: &Receiver<Word>) {
+fn serve(mut sender: Sender, channels: &Channels, heard: &Receiver<Word>) {
     let mut finish_by = None;
     loop {
-        let next = sender.drain().map_err(complain).ok().flatten();
+        let next = sender.drain(channels).map_err(complain).ok().flatten();
         if finish_by.is_some() && (next.is_none() || next > finish_by) {
             return;
         }

@@ -2,7 +2,9 @@
 
 mod channel;
 mod courier;
+mod pace;
 mod sender;
+mod upload;
 
-pub use channel::{Channels, EGRESS_KINDS, Mode, printable};
+pub use channel::{Channels, EGRESS_KINDS, Mode, fetcher, printable};
 pub use courier::Courier;

@@ -1,107 +1,258 @@
-//! Takes one message one step further: claim, call, settle.
+//! Takes one message one step further: place, claim, call, settle.
 
 use std::time::Duration;
 
+use conduit_adapters::slack::{Post, Slack, SlackError, is_channel_id, part_count};
+use conduit_engine::control::message_given_up;
+use conduit_engine::{EngineError, LOG_CHANNEL};
 use conduit_flow::Purpose;
-use conduit_store::{Message, Millis, Posted, RunId, SendState, Store, StoreError, millis, now, time_until};
+use conduit_store::{
+    Message, Millis, Placement, Posted, Progress, RunId, SendState, Store, StoreError, millis, now, time_until,
+};
 
-use crate::channel::{Channels, SendError};
+use crate::channel::{Channels, Mode, name_fact};
+use crate::pace::{Call, Lane};
 
 /// How long after a call's deadline its post may still turn up.
-const SETTLING_MS: Millis = 3_000;
+pub(crate) const SETTLING_MS: Millis = 3_000;
+/// Slack's clock and ours may differ by this much.
+const CLOCK_SKEW_SECS: i64 = 600;
+/// How long a status stands aside for a message that matters more.
+const YIELD_MS: Millis = 300;
 const BACKOFF_FIRST_MS: Millis = 500;
-const BACKOFF_MAX_MS: Millis = 300_000;
-/// About a day's worth.
-const SETBACKS_MAX: u32 = 300;
+const BACKOFF_MAX_MS: Millis = 60_000;
+/// About three days' worth.
+const SETBACKS_MAX: u32 = 4_000;
 
 pub(crate) struct Sender {
     pub store: Store,
-    pub channels: Channels,
     /// `None` sends for every run.
     pub run: Option<RunId>,
+    /// Called when a run has become due.
+    pub on_due: Box<dyn Fn() + Send>,
+}
+
+/// Why a step did not happen.
+pub(crate) enum Hitch {
+    Slack(SlackError),
+    Store(EngineError),
+    /// It is another sender's now, or has to wait its turn.
+    Yielded,
+}
+
+impl From<SlackError> for Hitch {
+    fn from(error: SlackError) -> Self {
+        Hitch::Slack(error)
+    }
+}
+
+impl From<StoreError> for Hitch {
+    fn from(error: StoreError) -> Self {
+        Hitch::Store(error.into())
+    }
+}
+
+/// Where a message goes.
+pub(crate) struct Place {
+    pub channel: String,
+    thread_ts: Option<String>,
+    marker: String,
+}
+
+impl Place {
+    pub fn post(&self) -> Post<'_> {
+        Post { channel: &self.channel, thread_ts: self.thread_ts.as_deref(), marker: &self.marker }
+    }
 }
 
 impl Sender {
     /// Sends all that is due, and returns when more will be.
-    pub fn drain(&mut self) -> Result<Option<Millis>, StoreError> {
+    pub fn drain(&mut self, channels: &Channels) -> Result<Option<Millis>, EngineError> {
         loop {
-            match self.store.read(|tx| tx.message_next(self.run.as_ref()))? {
-                Some(message) if message.next_at <= Some(now()) => self.advance(message)?,
+            match self.store.read(|tx| tx.message_next(self.run.as_ref(), now()))? {
+                Some(message) if message.next_at <= Some(now()) => self.advance(channels, message)?,
                 later => return Ok(later.and_then(|message| message.next_at)),
             }
         }
     }
 
-    fn advance(&mut self, mut message: Message) -> Result<(), StoreError> {
-        let in_doubt = message.state == SendState::Unsure && message.posted.is_none();
-        let until = now() + millis(self.channels.call_timeout);
-        if !in_doubt {
-            message.deadline = until;
-        }
-        let claim = self.store.write(|tx| {
-            // An alert stands on its own, where it will be seen.
-            let thread = if message.purpose == Purpose::Alerts { None } else { tx.message_thread(&message)? };
-            Ok::<_, StoreError>(tx.message_claim(&mut message, until, now())?.then_some(thread))
-        })?;
-        let Some(thread) = claim else { return Ok(()) };
-
-        let result = if in_doubt {
-            self.reconcile(&mut message, thread.as_ref())
-        } else {
-            self.send(&mut message, thread.as_ref())?
-        };
-        let pause = result.err().and_then(|error| set_back(&mut message, error, in_doubt));
-        self.store.write(|tx| {
-            tx.message_settle(&message, now())?;
-            pause.map_or(Ok(()), |until| tx.channel_pause(&message, until))
-        })
-    }
-
-    fn send(&mut self, message: &mut Message, thread: Option<&Posted>) -> Result<Result<(), SendError>, StoreError> {
-        // An edit does no harm twice, but a post must not outlive the record that it was tried.
-        if message.posted.is_none() {
-            self.store.sync()?;
-        }
-        let result = match (&message.posted, time_until(message.deadline)) {
-            (_, Duration::ZERO) => Err(SendError::Transient("its claim ran out before it could be sent".to_owned())),
-            (Some(at), left) => self.channels.edit(message, at, left).map(|()| at.clone()),
-            (None, left) => self.channels.post(message, thread, left),
-        };
-        Ok(result.map(|at| landed(message, at)))
-    }
-
-    fn reconcile(&self, message: &mut Message, thread: Option<&Posted>) -> Result<(), SendError> {
-        let (asked_at, settled_at) = (now(), message.deadline + SETTLING_MS);
-        match self.channels.find(message, thread)? {
-            // What landed may be an older text.
-            Some(at) if message.is_revised() => {
-                (message.posted, message.state, message.next_at) = (Some(at), SendState::Pending, Some(asked_at));
+    fn advance(&mut self, channels: &Channels, mut message: Message) -> Result<(), EngineError> {
+        let has_nowhere_to_go = message.to.target.is_empty() && message.origin.is_none();
+        if channels.mode != Mode::Live || message.to.kind == LOG_CHANNEL || has_nowhere_to_go {
+            let here = message
+                .origin
+                .as_ref()
+                .and_then(|it| Some(Posted { channel: it.channel.clone(), id: it.thread.clone()? }));
+            landed(&mut message, here.unwrap_or(Posted { channel: String::new(), id: String::new() }));
+            if self.store.write(|tx| tx.message_save(&mut message, now()))? {
+                channels.print(&message.to, &message.purpose.to_string(), &message.body);
             }
-            Some(at) => landed(message, at),
-            None if asked_at < settled_at => message.next_at = Some(settled_at),
-            None => (message.state, message.next_at) = (SendState::Pending, Some(asked_at)),
+            return Ok(());
+        }
+        let call = match (&message.posted, message.state, &message.body.file) {
+            (Some(_), ..) => Call::Edit,
+            (None, SendState::Unsure, _) => Call::Lookup,
+            (None, _, Some(_)) => Call::Upload,
+            (None, _, None) => Call::Post,
+        };
+        let mut lane = Lane::of(Call::Lookup, "");
+        let pause = match self.attempt(channels, &mut message, call, &mut lane) {
+            Ok(()) => None,
+            Err(Hitch::Slack(error)) => set_back(&mut message, error, call),
+            Err(Hitch::Store(error)) => return Err(error),
+            Err(Hitch::Yielded) => return Ok(()),
+        };
+        let is_due = self.store.write(|tx| -> Result<_, EngineError> {
+            pause.map_or(Ok(()), |until| lane.pause(tx, until))?;
+            let saved = tx.message_save(&mut message, now())?;
+            match message.state {
+                SendState::Failed | SendState::Held if saved => return message_given_up(tx, &message, now()),
+                _ if message.posted.is_none() => tx.messages_defer_followers(&message)?,
+                _ => {}
+            }
+            Ok(false)
+        })?;
+        if is_due {
+            (self.on_due)();
         }
         Ok(())
     }
+
+    /// Leaves in `lane` the allowance that a rate limit would be about.
+    fn attempt(
+        &mut self,
+        channels: &Channels,
+        message: &mut Message,
+        call: Call,
+        lane: &mut Lane,
+    ) -> Result<(), Hitch> {
+        let slack = channels.slack()?;
+        let place = self.place(channels, message, call)?;
+        *lane = Lane::of(call, &place.channel);
+        self.claim(slack, message, call, lane)?;
+        match (call, message.posted.clone()) {
+            (_, Some(at)) => {
+                slack.edit(&at, &message.body, &message.marker, time_left(message)?)?;
+                landed(message, at);
+            }
+            (Call::Post, _) => {
+                self.store.sync()?;
+                let at = slack.post(&place.post(), &message.body, message.progress.parts_sent, time_left(message)?)?;
+                if !is_channel_id(&place.channel) {
+                    self.store.write(|tx| tx.fact_put(&name_fact(slack, &place.channel), &at.channel))?;
+                }
+                part_landed(message, at);
+            }
+            (Call::Upload, _) => self.upload(slack, message, &place)?,
+            _ if message.body.file.is_some() => self.reconcile_upload(slack, message, &place)?,
+            _ => reconcile(slack, message, &place)?,
+        }
+        Ok(())
+    }
+
+    /// In the thread that started the run, unless the target is another channel; else in the thread that the run has opened.
+    fn place(&mut self, channels: &Channels, message: &mut Message, call: Call) -> Result<Place, Hitch> {
+        let Message { to, origin, marker, progress, body, .. } = &*message;
+        let marker =
+            if progress.parts_sent == 0 { marker.clone() } else { format!("{marker}-{}", progress.parts_sent) };
+        if let Some(Posted { channel, id }) = message.thread.clone() {
+            return Ok(Place { channel, thread_ts: Some(id), marker });
+        }
+        let needs_id = call != Call::Post || origin.is_some() || body.placement != Placement::WithTheRun;
+        let channel = match origin {
+            Some(origin) if to.target.is_empty() => origin.channel.clone(),
+            _ if needs_id => channels.channel_id(&mut self.store, &to.target)??,
+            // Posting takes a name, but an id that is known keeps the channel to one allowance.
+            _ => {
+                let fact = name_fact(channels.slack()?, &to.target);
+                self.store.read(|tx| tx.fact(&fact))?.unwrap_or(to.target.clone())
+            }
+        };
+        let started_here = origin.as_ref().filter(|origin| origin.channel == channel);
+        let thread_ts = match (&body.placement, started_here.and_then(|origin| origin.thread.clone())) {
+            (Placement::InThread(ts), _) => Some(ts.clone()),
+            (Placement::Unthreaded, _) => None,
+            (Placement::WithTheRun, Some(ts)) => Some(ts),
+            // An alert stands on its own, where it will be seen.
+            _ if message.purpose == Purpose::Alerts && started_here.is_none() => None,
+            _ => self.store.read(|tx| tx.message_own_thread(message, started_here.is_some()))?.map(|root| root.id),
+        };
+        message.thread = thread_ts.clone().map(|id| Posted { channel: channel.clone(), id });
+        Ok(Place { channel, thread_ts, marker })
+    }
+
+    fn claim(&mut self, slack: &Slack, message: &mut Message, call: Call, lane: &Lane) -> Result<(), Hitch> {
+        let claimed = self.store.write(|tx| {
+            let now = now();
+            let stands_aside =
+                call == Call::Post && message.purpose == Purpose::Status && tx.message_is_outranked(message, now)?;
+            if let Err(until) = if stands_aside { Err(now + YIELD_MS) } else { lane.enter(tx, now)? } {
+                return Ok(tx.messages_defer_alike(message, until, now).map(|()| false)?);
+            }
+            message.next_at = Some(now + millis(slack.timeout));
+            if matches!(call, Call::Post | Call::Edit) {
+                (message.state, message.deadline) = (SendState::Unsure, now + millis(slack.timeout));
+            }
+            // Failing gives the turn back.
+            if tx.message_save(message, now)? { Ok(true) } else { Err(Hitch::Yielded) }
+        })?;
+        if claimed { Ok(()) } else { Err(Hitch::Yielded) }
+    }
 }
 
-fn landed(message: &mut Message, at: Posted) {
+/// A call has to end by the deadline that others will go by.
+pub(crate) fn time_left(message: &Message) -> Result<Duration, SlackError> {
+    let left = Some(time_until(message.deadline)).filter(|left| !left.is_zero());
+    left.ok_or_else(|| SlackError::Transient("its claim ran out before it could be sent".to_owned()))
+}
+
+pub(crate) fn oldest_secs(message: &Message) -> i64 {
+    message.created_at / 1000 - CLOCK_SKEW_SECS
+}
+
+fn reconcile(slack: &Slack, message: &mut Message, place: &Place) -> Result<(), SlackError> {
+    let (asked_at, settled_at) = (now(), message.deadline + SETTLING_MS);
+    match slack.find(&place.post(), oldest_secs(message))? {
+        Some(at) => {
+            part_landed(message, at);
+            // What landed may be an older text.
+            if message.is_revised() {
+                (message.state, message.next_at) = (SendState::Pending, Some(asked_at));
+            }
+        }
+        None if asked_at < settled_at => message.next_at = Some(settled_at),
+        None => (message.state, message.next_at) = (SendState::Pending, Some(asked_at)),
+    }
+    Ok(())
+}
+
+fn part_landed(message: &mut Message, at: Posted) {
+    landed(message, at);
+    if message.progress.parts_sent + 1 < part_count(&message.body) {
+        message.progress.parts_sent += 1;
+        (message.posted, message.state, message.next_at) = (None, SendState::Pending, Some(now()));
+    }
+}
+
+pub(crate) fn landed(message: &mut Message, at: Posted) {
+    message.thread.get_or_insert(at.clone());
     (message.posted, message.state, message.next_at) = (Some(at), SendState::Sent, None);
     (message.setbacks, message.error) = (0, None);
 }
 
-/// Decides what follows a failed call, and returns until when the whole channel has to wait.
-fn set_back(message: &mut Message, error: SendError, was_in_doubt: bool) -> Option<Millis> {
+/// Decides what follows a failed call, and returns until when all such calls have to wait.
+fn set_back(message: &mut Message, error: SlackError, call: Call) -> Option<Millis> {
     // A failed lookup says nothing about the post, which stays in doubt.
-    let in_doubt = was_in_doubt || (matches!(error, SendError::Unsure(_)) && message.posted.is_none());
+    let was_visible = message.state == SendState::Unsure && message.posted.is_none();
+    let in_doubt = call == Call::Lookup || (was_visible && matches!(error, SlackError::Unsure(_)));
     let backoff = (BACKOFF_FIRST_MS << message.setbacks.min(16)).min(BACKOFF_MAX_MS);
-    let pause = if let SendError::RateLimited(pause) = &error {
-        Some(now() + millis(*pause).max(backoff.min(1_000)))
+    let pause = if let SlackError::RateLimited(pause) = &error {
+        Some(now() + millis(*pause).max(BACKOFF_FIRST_MS))
     } else {
         None
     };
     message.setbacks += u32::from(pause.is_none());
-    let gives_up = matches!(error, SendError::Permanent(_)) || message.setbacks >= SETBACKS_MAX;
+    let gives_up = matches!(error, SlackError::Permanent(_)) || message.setbacks >= SETBACKS_MAX;
     message.next_at = (!gives_up).then(|| pause.unwrap_or(now() + backoff));
     let (state, verdict) = match (in_doubt, gives_up) {
         (false, false) => (SendState::Pending, "will be tried again"),
@@ -109,7 +260,10 @@ fn set_back(message: &mut Message, error: SendError, was_in_doubt: bool) -> Opti
         (false, true) => (SendState::Failed, "was not delivered"),
         (true, true) => (SendState::Held, "may have landed, and will not be sent again; look in the channel"),
     };
-    tracing::warn!(run = %message.run_id, "a message to {} {verdict}: {error}", message.to.target);
+    if gives_up {
+        message.progress = Progress { parts_sent: message.progress.parts_sent, ..Progress::default() };
+    }
+    tracing::warn!(run = %message.run_id, "a {} message {verdict}: {error}", message.purpose);
     (message.state, message.error) = (state, Some(error.to_string()));
     pause
 }

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
-use conduit_channels::{Channels, Courier, Mode};
+use conduit_channels::{Channels, Courier, Mode, fetcher};
 use conduit_engine::control::{find_run, pinned_flow};
 use conduit_engine::{Driven, Environment, Kernel, Start, report};
 use conduit_flow::Flow;
@@ -51,12 +51,14 @@ impl<F: FnMut() -> Option<Courier>> Mail<F> {
 /// Drives the runs that the listener names, one after another, until it has no more.
 pub fn for_listener(home: Home) -> anyhow::Result<Exit> {
     let report = |line: &str| _ = io::stderr().write_all(format!("{line}\n").as_bytes());
-    let mut kernel = Kernel::new(home.clone())?;
+    let mut kernel = Kernel::new(home.clone(), fetcher(Mode::Live))?;
     kernel.warm_up();
     for order in io::stdin().lines() {
-        let Order { run_id, secrets, mode } = serde_json::from_str(&order?)?;
-        kernel.environment = secrets.clone();
-        let start = || Some(Courier::start(home.clone(), Channels::new(mode?, &secrets), Some(run_id.clone())));
+        let Order { run_id, secrets, mode, may_send } = serde_json::from_str(&order?)?;
+        (kernel.environment, kernel.fetcher) = (secrets.clone(), fetcher(mode));
+        let start = || {
+            may_send.then(|| Courier::start(home.clone(), Channels::new(mode, &secrets), Some(run_id.clone()), || ()))
+        };
         let (mut mail, mut announced) = (Mail { start, courier: None }, false);
         let driven = kernel.drive(&run_id, &Start::Due, &mut || {
             announced = true;
@@ -101,7 +103,11 @@ pub fn by_hand(home: &Home, id: &RunId, start: &Start, options: &Options) -> any
     if options.json {
         out.json(&report::summary(home, run.clone(), || Ok(run))?)?;
     } else {
-        out.line(describe(&run))?;
+        let asks = Store::open(home)?.read(|tx| tx.asks_open(run.seq))?;
+        out.line(if asks.is_empty() { describe(&run) } else { format!("run {} is waiting for an answer", run.id) })?;
+        for ask in asks {
+            out.line(describe_ask(&ask.correlation_id, &ask.question.text, &conduit_engine::asks::options(&ask)))?;
+        }
     }
     out.finish().map(|()| exit)
 }
@@ -113,7 +119,7 @@ fn has_been_edited(home: &Home, run: &Run) -> bool {
 }
 
 pub fn drive(home: &Home, id: &RunId, start: &Start, options: &Options) -> anyhow::Result<Driven> {
-    let mut kernel = Kernel::new(home.clone())?;
+    let mut kernel = Kernel::new(home.clone(), fetcher(Mode::Live))?;
     kernel.concurrency = options.concurrency;
     let managed = kernel.store().read(|tx| tx.run_find(id))?.is_some_and(|run| run.managed);
     let start_courier = || {
@@ -127,17 +133,21 @@ pub fn drive(home: &Home, id: &RunId, start: &Start, options: &Options) -> anyho
                 Mode::Aside
             }
         };
-        Some(Courier::start(home.clone(), channels(mode), Some(id.clone())))
+        Some(Courier::start(home.clone(), channels(mode), Some(id.clone()), || ()))
     };
     let mut mail = Mail { start: start_courier, courier: None };
     let driven = kernel.drive(id, start, &mut || mail.wake())?;
-    if kernel.store().read(|tx| tx.message_next(Some(id)))?.is_some() {
+    if kernel.store().read(|tx| tx.message_next(Some(id), conduit_store::now()))?.is_some() {
         mail.wake();
     }
-    if managed {
-        ProcessLock::wake(&home.listener_lock());
-    }
+    let wake_listener = || managed && ProcessLock::wake(&home.listener_lock());
+    wake_listener();
     mail.finish(SEND_PATIENCE);
+    // A result that could not be delivered has opened the pass again, to be held.
+    let is_reopened = |run: &Run| run.pass_open && run.outcome == Some(Outcome::Complete);
+    if kernel.store().read(|tx| tx.run_find(id))?.as_ref().is_some_and(is_reopened) && !wake_listener() {
+        return drive(home, id, &Start::Resume(None), options);
+    }
     Ok(driven)
 }
 
@@ -159,6 +169,12 @@ pub fn describe(run: &Run) -> String {
     };
     let workspace = run.workspace.as_ref().map(|path| format!("\nworkspace: {}", path.display())).unwrap_or_default();
     format!("run {id}{pass}: {outcome}{reason}{workspace}{advice}")
+}
+
+pub fn describe_ask(correlation_id: &str, question: &str, options: &[String]) -> String {
+    let options: String = options.iter().zip(1..).map(|(option, number)| format!("\n  {number}. {option}")).collect();
+    let id = correlation_id.replace('\'', r"'\''");
+    format!("\n{}{options}\nanswer with: conduit reply --correlation-id '{id}' --selection 1", question.trim())
 }
 
 /// The flow as it is on the disk now: at `path`, or else where the run first read it.

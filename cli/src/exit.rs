@@ -67,7 +67,11 @@ impl Exit {
         match error {
             EngineError::Refused(_) => Exit::Refused,
             EngineError::RunBusy(_) | EngineError::RootBusy(_) => Exit::Busy,
-            EngineError::Unconfinable(_) | EngineError::NotGrantable { .. } | EngineError::UnknownRun(_) => Exit::Usage,
+            EngineError::Unconfinable(_)
+            | EngineError::NotGrantable { .. }
+            | EngineError::UnknownRun(_)
+            | EngineError::UnknownAsk(_)
+            | EngineError::UnclearAnswer(_) => Exit::Usage,
             _ => Exit::Failure,
         }
     }

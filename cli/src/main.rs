@@ -20,7 +20,7 @@ use home::HomePath;
 const VENDORS: Vendors =
     Vendors { signature_schemes: conduit_adapters::webhook::SCHEMES, egress_kinds: conduit_channels::EGRESS_KINDS };
 
-/// Turns webhooks into durable, confined runs that report to Slack
+/// Turns webhooks and Slack messages into durable, confined runs
 #[derive(Parser)]
 #[command(name = "conduit", version)]
 struct Cli {
@@ -33,7 +33,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Accept webhooks and run their flows
+    /// Accept events and run their flows
     Listen(listen::Args),
     /// Listen with throwaway secrets, and print what would go to Slack
     Dev(dev::Args),
@@ -47,6 +47,8 @@ enum Command {
     Retry(retry::Args),
     /// Stop a run's pass and all its processes
     Cancel(cancel::Args),
+    /// Answer an ask, as a reply in Slack would
+    Reply(reply::Args),
     /// List runs, or show one
     Status(status::Args),
     /// List the events that were acknowledged, or replay one
@@ -57,6 +59,8 @@ enum Command {
     Logs(logs::Args),
     /// Check a flow, or a manifest and its flows
     Validate(validate::Args),
+    /// Check this host, the secrets and the Slack app against what the flows need
+    Doctor(doctor::Args),
     /// Describe a flow, as text or as a Mermaid diagram
     Explain(explain::Args),
 }
@@ -80,6 +84,8 @@ fn main() -> ExitCode {
         Command::Resume(args) => resume::run(args, &home),
         Command::Retry(args) => retry::run(args, &home),
         Command::Cancel(args) => cancel::run(args, &home),
+        Command::Reply(args) => reply::run(args, &home),
+        Command::Doctor(args) => doctor::run(args, &home),
         Command::Status(args) => status::run(args, &home),
         Command::Events(args) => events::run(args, &home),
         Command::Journal(args) => journal::run(args, &home),

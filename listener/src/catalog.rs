@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::{Arc, PoisonError, RwLock};
 
+use conduit_adapters::slack::SlackError;
 use conduit_channels::Channels;
-use conduit_flow::{Flow, FlowName};
-use conduit_store::{Home, Store, StoreError};
+use conduit_engine::Environment;
+use conduit_flow::{Flow, FlowName, SIGNING_SECRET_VARIABLE};
+use conduit_store::{Home, Store};
 use secrecy::SecretString;
 
 use crate::{ListenError, Settings};
@@ -16,11 +18,34 @@ pub(crate) struct Served {
     pub flow: Flow,
     /// One for each of the flow's bindings.
     pub secrets: Vec<SecretString>,
+    /// Likewise: the channel that it watches, if any.
+    pub channel_ids: Vec<Option<String>>,
 }
 
 type Flows = BTreeMap<FlowName, Arc<Served>>;
 
 pub(crate) struct Catalog(RwLock<Arc<Flows>>);
+
+/// `None` if the variable is unset or blank.
+pub fn secret_text(environment: &Environment, variable: &str) -> Option<String> {
+    let get = |name: &str| environment.get(name).filter(|secret| !secret.trim().is_empty());
+    get(variable).or_else(|| get(&format!("CONDUIT_{variable}")).filter(|_| variable == SIGNING_SECRET_VARIABLE))
+}
+
+pub(crate) fn secret(settings: &Settings, variable: &str) -> Option<SecretString> {
+    secret_text(&settings.environment, variable).map(SecretString::from)
+}
+
+fn resolve(channels: &Channels, store: &mut Store, name: &str) -> Result<String, ListenError> {
+    const PAUSES_MAX: usize = 5;
+    for _ in 0..PAUSES_MAX {
+        match channels.channel_id(store, name)? {
+            Err(SlackError::RateLimited(pause)) => std::thread::sleep(pause),
+            found => return Ok(found?),
+        }
+    }
+    Ok(channels.channel_id(store, name)??)
+}
 
 impl Served {
     pub fn new(name: &FlowName, flow: Flow, home: &Path, settings: &Settings) -> Result<Self, ListenError> {
@@ -29,12 +54,16 @@ impl Served {
         }
         let missing =
             |variable: &str, needed_for| ListenError::MissingSecret { variable: variable.to_owned(), needed_for };
-        let secret = |binding: &conduit_flow::Binding| {
-            let secret = settings.environment.get(&binding.secret_env).filter(|secret| !secret.trim().is_empty());
-            let needed_for = format!("set it to the secret that signs deliveries to {} of flow {name}", binding.route);
-            secret.map(SecretString::from).ok_or_else(|| missing(&binding.secret_env, needed_for))
+        let secret_of = |binding: &conduit_flow::Binding| {
+            let what = match (binding.route(), binding.chat()) {
+                (Some(route), _) => format!("the secret that signs deliveries to {route}"),
+                (_, Some(chat)) if chat.by_socket => "the Slack app token".to_owned(),
+                _ => "the Slack app's signing secret".to_owned(),
+            };
+            secret(settings, &binding.secret_env)
+                .ok_or_else(|| missing(&binding.secret_env, format!("set it to {what}, for flow {name}")))
         };
-        let secrets = flow.ingress.iter().map(secret).collect::<Result<_, _>>()?;
+        let secrets = flow.ingress.iter().map(secret_of).collect::<Result<_, _>>()?;
         let posts = !flow.egress.is_empty() || settings.alert_channel.is_some();
         if let Some(variable) = Channels::new(settings.mode, &settings.environment).missing_variable().filter(|_| posts)
         {
@@ -44,7 +73,7 @@ impl Served {
             ));
         }
         conduit_engine::check_flow(&flow, home, &settings.environment)?;
-        Ok(Self { name: name.clone(), flow, secrets })
+        Ok(Self { name: name.clone(), flow, secrets, channel_ids: Vec::new() })
     }
 }
 
@@ -58,7 +87,12 @@ pub fn check(home: &Path, settings: &Settings) -> Vec<ListenError> {
 }
 
 impl Catalog {
-    pub fn start(store: &mut Store, home: &Home, settings: &Settings) -> Result<Self, ListenError> {
+    pub fn start(
+        store: &mut Store,
+        home: &Home,
+        settings: &Settings,
+        channels: &Channels,
+    ) -> Result<Self, ListenError> {
         let catalog = Self(RwLock::default());
         for (name, path) in &settings.flows {
             let flow = match conduit_flow::load(path, settings.vendors) {
@@ -73,7 +107,7 @@ impl Catalog {
                 }
                 Err(rejected) => return Err(rejected.into()),
             };
-            catalog.serve(store, Served::new(name, flow, home.path(), settings)?, settings)?;
+            catalog.serve(store, Served::new(name, flow, home.path(), settings)?, settings, channels)?;
         }
         if catalog.flows().is_empty() { Err(ListenError::NoFlows) } else { Ok(catalog) }
     }
@@ -83,7 +117,16 @@ impl Catalog {
     }
 
     /// Stores the flow first, so that a kernel can find it as soon as an event has been accepted for it.
-    pub fn serve(&self, store: &mut Store, served: Served, settings: &Settings) -> Result<(), StoreError> {
+    pub fn serve(
+        &self,
+        store: &mut Store,
+        mut served: Served,
+        settings: &Settings,
+        channels: &Channels,
+    ) -> Result<(), ListenError> {
+        for name in served.flow.ingress.iter().map(|binding| binding.chat()?.channel.as_ref()) {
+            served.channel_ids.push(name.map(|name| resolve(channels, store, name)).transpose()?);
+        }
         store.write(|tx| tx.flow_serve(&served.name, &served.flow.source, settings.alert_channel.as_ref()))?;
         let mut flows = self.0.write().unwrap_or_else(PoisonError::into_inner);
         Arc::make_mut(&mut flows).insert(served.name.clone(), Arc::new(served));

@@ -26,7 +26,7 @@ pub(crate) fn sort(mut routes: Vec<Route>, headers: &HeaderMap, body: &[u8]) -> 
     let signature = headers.get(webhook::SIGNATURE_HEADER).map_or(&[][..], |value| value.as_bytes());
     routes.retain(|(served, index)| webhook::verify(&served.secrets[*index], signature, body));
     if routes.is_empty() {
-        return Err(Refusal::BadSignature);
+        return Err(Refusal::BadSignature("X-Hub-Signature-256"));
     }
     let malformed = |why: &dyn std::fmt::Display| Refusal::Malformed(format!("the body cannot be used: {why}"));
     let content_type = headers.get("content-type").and_then(|value| value.to_str().ok()).unwrap_or_default();
@@ -45,13 +45,15 @@ pub(crate) fn sort(mut routes: Vec<Route>, headers: &HeaderMap, body: &[u8]) -> 
         let binding = &served.flow.ingress[index];
         let reason = match unwanted(binding, &event) {
             Some(reason) => reason,
-            None => match arrival(&served, binding, &event, body) {
-                Ok(arrival) => {
-                    sorted.arrivals.push((served, arrival));
-                    continue;
+            None => {
+                match event_id(&binding.event_id, &event, body).and_then(|id| arrival(&served, binding, &event, id)) {
+                    Ok(arrival) => {
+                        sorted.arrivals.push((served, arrival));
+                        continue;
+                    }
+                    Err(error) => first_error.insert(error).clone(),
                 }
-                Err(error) => first_error.insert(error).clone(),
-            },
+            }
         };
         sorted.ignored.push(Receipt {
             outcome: Outcome::Filtered,
@@ -67,29 +69,30 @@ pub(crate) fn sort(mut routes: Vec<Route>, headers: &HeaderMap, body: &[u8]) -> 
 }
 
 /// Why the binding ignores the event. One that cancels need not also pass `when`.
-fn unwanted(binding: &Binding, event: &Event) -> Option<String> {
+pub(crate) fn unwanted(binding: &Binding, event: &Event) -> Option<String> {
     if webhook::is_ping(event.header(webhook::EVENT_HEADER)) {
         return Some("a ping starts nothing".to_owned());
     }
     binding.filter(event).filter(|_| !binding.cancels(event)).map(|failed| format!("`when` requires that {failed}"))
 }
 
-fn arrival(served: &Served, binding: &Binding, event: &Event, body: &[u8]) -> Result<Arrival, String> {
-    let id = event_id(&binding.event_id, event, body)?;
+pub(crate) fn arrival(served: &Served, binding: &Binding, event: &Event, id: String) -> Result<Arrival, String> {
+    let id = EventId::try_from(id).map_err(|error| format!("the event id is not valid: use {}", error.rule))?;
     let subject = binding.subject(event).map_err(|error| error.to_string())?.map(|key| Subject {
         key,
         max_passes: binding.max_passes,
         on_new_event: binding.on_new_event,
         cancels: binding.cancels(event),
+        follows_up: false,
     });
     let substrate = Packed::new(binding.substrate(event, served.name.as_str(), id.as_str()).as_bytes());
     Ok(Arrival {
-        event: NewEvent { flow: served.name.clone(), id, received_at: event.received_at_ms, substrate },
+        event: NewEvent { flow: served.name.clone(), id, received_at: event.received_at_ms, substrate, chat: None },
         subject,
     })
 }
 
-fn event_id(rule: &EventIdRule, event: &Event, body: &[u8]) -> Result<EventId, String> {
+fn event_id(rule: &EventIdRule, event: &Event, body: &[u8]) -> Result<String, String> {
     let header = |name: &str| event.header(name).filter(|id| !id.is_empty()).map(Cow::Borrowed);
     let delivery = || webhook::DELIVERY_HEADERS.iter().find_map(|name| header(name));
     let given = match rule {
@@ -103,6 +106,5 @@ fn event_id(rule: &EventIdRule, event: &Event, body: &[u8]) -> Result<EventId, S
         }
     };
     // Without an id, two equal bodies may be two events, and losing one would be worse than running both.
-    let id = given.map_or_else(|| uuid::Uuid::now_v7().to_string(), Cow::into_owned);
-    EventId::try_from(id).map_err(|error| format!("the event id is not valid: use {}", error.rule))
+    Ok(given.map_or_else(|| uuid::Uuid::now_v7().to_string(), Cow::into_owned))
 }

@@ -14,6 +14,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use conduit_adapters::slack;
 use conduit_channels::Mode;
 use conduit_engine::Environment;
+use conduit_flow::{APP_TOKEN_VARIABLE, SIGNING_SECRET_VARIABLE};
 use conduit_store::RunId;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
@@ -35,8 +36,9 @@ const STDERR_LINES_KEPT: usize = 12;
 pub struct Order {
     pub run_id: RunId,
     pub secrets: Environment,
-    /// `None` leaves the run's messages to the listener.
-    pub mode: Option<Mode>,
+    pub mode: Mode,
+    /// Otherwise it leaves the run's messages to the listener.
+    pub may_send: bool,
 }
 
 /// A descriptor of a process, which cannot come to mean another as a pid can.
@@ -63,7 +65,10 @@ struct Link {
 fn secret_names(shared: &Shared) -> Vec<String> {
     let flows = shared.catalog.flows();
     let bindings = flows.values().flat_map(|served| &served.flow.ingress);
-    bindings.map(|binding| binding.secret_env.clone()).chain([slack::TOKEN_VARIABLE.to_owned()]).collect()
+    bindings
+        .map(|binding| binding.secret_env.clone())
+        .chain([slack::TOKEN_VARIABLE, APP_TOKEN_VARIABLE, SIGNING_SECRET_VARIABLE].map(String::from))
+        .collect()
 }
 
 impl Kernel {
@@ -95,7 +100,7 @@ impl Kernel {
         let secrets = Environment(inherited.chain(given.clone()).collect());
         // While a channel is slow, kernels that wait for it must not pile up.
         let may_send = shared.kernels_sending.load(Ordering::Relaxed) < shared.settings.max_concurrent_runs;
-        let order = Order { run_id: run_id.clone(), secrets, mode: may_send.then_some(shared.settings.mode) };
+        let order = Order { run_id: run_id.clone(), secrets, mode: shared.settings.mode, may_send };
         let mut link = self.link();
         let orders = link.orders.as_mut().ok_or_else(|| io::Error::other("it ended before it was given a run"))?;
         orders.write_all((serde_json::to_string(&order)? + "\n").as_bytes())?;

@@ -12,24 +12,27 @@ mod pool;
 mod reload;
 mod reply;
 mod server;
+mod slack;
 mod supervisor;
+mod timers;
 mod watchdog;
 mod writer;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicU32;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, OnceLock, mpsc};
 
+use conduit_adapters::slack::{Identity, SlackError};
 use conduit_channels::{Channels, Courier, Mode};
 use conduit_engine::control::Redrive;
 use conduit_engine::{EngineError, Environment};
 use conduit_flow::{Address, FlowName, Rejected, Vendors};
-use conduit_store::{Home, ProcessLock, Store, StoreError};
+use conduit_store::{Home, Millis, ProcessLock, RunId, Store, StoreError};
 use tokio::signal::unix::{SignalKind, signal};
 
 use catalog::Catalog;
-pub use catalog::check;
+pub use catalog::{check, secret_text};
 pub use kernel::{BUSY_EXIT_CODE, KERNEL_ARGUMENTS, Order, READY_LINE, RELEASED_LINE};
 use supervisor::Notice;
 
@@ -51,7 +54,9 @@ pub struct Settings {
 pub enum ListenError {
     #[error(transparent)]
     Flow(#[from] Rejected),
-    #[error("flow {0} has no webhook in `channels.ingress`, so there is nothing to listen for; use `conduit run`")]
+    #[error(
+        "flow {0} has no webhook or Slack binding in `channels.ingress`, so there is nothing to listen for; use `conduit run`"
+    )]
     NoIngress(FlowName),
     #[error("{variable} is unset or blank; {needed_for}")]
     MissingSecret { variable: String, needed_for: String },
@@ -61,6 +66,8 @@ pub enum ListenError {
     HomeBusy(PathBuf),
     #[error("cannot listen on {0}: {1}; choose another --port or --bind")]
     Bind(SocketAddr, std::io::Error),
+    #[error("Slack: {0}")]
+    Slack(#[from] SlackError),
     #[error(transparent)]
     Engine(#[from] EngineError),
     #[error(transparent)]
@@ -74,15 +81,24 @@ struct Shared {
     home: Home,
     settings: Settings,
     catalog: Catalog,
+    started_at: Millis,
+    channels: Channels,
     courier: Courier,
+    identity: OnceLock<Identity>,
+    sockets: slack::socket::Sockets,
+    /// Asks for what may have been missed in Slack to be read.
+    catch_up: tokio::sync::Notify,
     supervisor: mpsc::Sender<Notice>,
     /// Kernels that have let go of their run and are still sending its messages.
     kernels_sending: AtomicU32,
 }
 
 impl Shared {
-    fn channels(&self) -> Channels {
-        Channels::new(self.settings.mode, &self.settings.environment)
+    /// Wakes whoever has to act on a change to the run.
+    fn stir(&self, run: &RunId) {
+        ProcessLock::wake(&self.home.run(run).driver_lock());
+        self.tell(Notice::Look);
+        self.courier.wake();
     }
 
     fn tell(&self, notice: Notice) {
@@ -94,25 +110,48 @@ impl Shared {
 /// Serves until it is interrupted or terminated. `on_ready` is given the address once requests will be answered.
 pub fn listen(home: Home, settings: Settings, on_ready: impl FnOnce(SocketAddr)) -> Result<(), ListenError> {
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
-    let _context = runtime.enter();
+    let context = runtime.enter();
     let mut wake = signal(SignalKind::from_raw(ProcessLock::WAKE.as_raw()))?;
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let _lock =
         ProcessLock::try_acquire(&home.listener_lock())?.ok_or(ListenError::HomeBusy(home.path().to_owned()))?;
 
     let mut store = Store::open(&home)?;
-    let catalog = Catalog::start(&mut store, &home, &settings)?;
+    let channels = Channels::new(settings.mode, &settings.environment);
+    let catalog = Catalog::start(&mut store, &home, &settings, &channels)?;
     let socket = runtime.block_on(tokio::net::TcpListener::bind(settings.address));
     let socket = socket.map_err(|error| ListenError::Bind(settings.address, error))?;
     // A kernel that is the last to close the journal would have to fold its log into it, on every run.
     let _journal = conduit_store::Journal::open(&home)?;
 
-    let courier = Courier::start(home.clone(), Channels::new(settings.mode, &settings.environment), None);
     let (supervisor, notices) = mpsc::channel();
-    let shared = Arc::new(Shared { home, settings, catalog, courier, supervisor, kernels_sending: AtomicU32::new(0) });
+    let relay = supervisor.clone();
+    let on_due = move || _ = relay.send(Notice::Look);
+    let shared = Arc::new(Shared {
+        courier: Courier::start(home.clone(), Channels::new(settings.mode, &settings.environment), None, on_due),
+        started_at: conduit_store::now(),
+        identity: OnceLock::new(),
+        sockets: Default::default(),
+        catch_up: Default::default(),
+        kernels_sending: AtomicU32::new(0),
+        home,
+        settings,
+        catalog,
+        channels,
+        supervisor,
+    });
+    slack::learn_identity(&shared, &mut store)?;
+    let is_deaf = slack::credentials(&shared, true).is_empty() && slack::credentials(&shared, false).is_empty();
+    if is_deaf && shared.settings.mode == Mode::Live && shared.catalog.flows().values().any(|served| served.flow.asks())
+    {
+        tracing::warn!("only `conduit reply` can answer asks until SLACK_APP_TOKEN or SLACK_SIGNING_SECRET is set");
+    }
     let writer = writer::start(&shared, store);
     let supervising = supervisor::start(&shared, notices)?;
     reload::start(&shared);
+    timers::start(&shared)?;
+    runtime.spawn(slack::socket::maintain(Arc::clone(&shared), writer.clone()));
+    runtime.spawn(slack::catch_up::maintain(Arc::clone(&shared), writer.clone()));
     on_ready(socket.local_addr()?);
 
     runtime.block_on(server::serve(socket, Arc::clone(&shared), writer, async {
@@ -131,5 +170,8 @@ pub fn listen(home: Home, settings: Settings, on_ready: impl FnOnce(SocketAddr))
     if shared.settings.mode == Mode::Local {
         let _ = supervising.join();
     }
+    // A call to Slack may be under way, and nothing depends on its end.
+    drop(context);
+    runtime.shutdown_background();
     Ok(())
 }

@@ -68,7 +68,9 @@ fn reload(shared: &Shared, name: &FlowName, path: &Path) -> Result<(), ListenErr
     let flow = conduit_flow::load(path, shared.settings.vendors)?;
     if shared.catalog.flows().get(name).is_none_or(|served| served.flow.source != flow.source) {
         let served = Served::new(name, flow, shared.home.path(), &shared.settings)?;
-        shared.catalog.serve(&mut Store::open(&shared.home)?, served, &shared.settings)?;
+        let mut store = Store::open(&shared.home)?;
+        shared.catalog.serve(&mut store, served, &shared.settings, &shared.channels)?;
+        crate::slack::learn_identity(shared, &mut store)?;
         tracing::info!("flow {name} was reloaded");
         shared.tell(crate::supervisor::Notice::Look);
     }

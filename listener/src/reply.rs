@@ -38,8 +38,8 @@ pub(crate) struct Receipt {
 pub(crate) enum Refusal {
     #[error("no flow takes a POST at this path")]
     NoRoute,
-    #[error("the X-Hub-Signature-256 header is missing or does not match the body and the secret")]
-    BadSignature,
+    #[error("the {0} header is missing, out of date, or does not match the body and the secret")]
+    BadSignature(&'static str),
     #[error("too many deliveries from this address have had a bad signature")]
     TooManyFailures,
     #[error("the body is larger than the limit of {} MiB", BODY_BYTES_MAX >> 20)]
@@ -56,7 +56,7 @@ impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
         let (status, error) = match self {
             Refusal::NoRoute => (StatusCode::NOT_FOUND, "unknown_route"),
-            Refusal::BadSignature => (StatusCode::UNAUTHORIZED, "bad_signature"),
+            Refusal::BadSignature(_) => (StatusCode::UNAUTHORIZED, "bad_signature"),
             Refusal::TooManyFailures => (StatusCode::TOO_MANY_REQUESTS, "too_many_failures"),
             Refusal::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "too_large"),
             Refusal::Malformed(_) => (StatusCode::BAD_REQUEST, "malformed"),

@@ -23,9 +23,9 @@ use tokio::time::{sleep, timeout};
 use tower::ServiceExt;
 
 use crate::body::{self, Budget};
-use crate::reply::{Receipt, Refusal, acknowledge};
+use crate::reply::{Refusal, acknowledge};
 use crate::writer::Writer;
-use crate::{Shared, delivery};
+use crate::{Shared, delivery, slack};
 
 /// Also how long a connection may be idle between requests.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -49,8 +49,7 @@ struct Edge {
 pub(crate) async fn serve(socket: TcpListener, shared: Arc<Shared>, writer: Writer, stop: impl Future<Output = ()>) {
     let failures = DefaultKeyedRateLimiter::keyed(Quota::per_minute(AUTH_FAILURES_A_MINUTE));
     let edge = Arc::new(Edge { budget: Budget::new(shared.home.path().to_owned()), shared, writer, failures });
-    let health = get(Json(serde_json::json!({ "status": "ok" }))).fallback(receive);
-    let router = Router::new().route("/healthz", health).fallback(receive).with_state(edge);
+    let router = Router::new().route("/healthz", get(health).fallback(receive)).fallback(receive).with_state(edge);
 
     // The store and the kernels need descriptors too.
     let allowed =
@@ -100,17 +99,26 @@ async fn converse(stream: TcpStream, client: IpAddr, router: Router, mut stoppin
     let _ = timeout(FAREWELL_TIMEOUT, connection).await;
 }
 
+/// Answers 200 even while a Slack socket is down, because restarting the listener would not help.
+async fn health(State(edge): State<Arc<Edge>>) -> Response {
+    let sockets: Vec<_> = edge.shared.sockets.lock().values().cloned().collect();
+    let status = if sockets.iter().all(|socket| socket.connected) { "ok" } else { "degraded" };
+    Json(serde_json::json!({ "status": status, "slack_sockets": sockets })).into_response()
+}
+
 async fn receive(State(edge): State<Arc<Edge>>, Extension(client): Extension<IpAddr>, request: Request) -> Response {
     let (head, mut body) = request.into_parts();
     let refusal = match edge.take(&head, &mut body).await {
-        Ok(receipts) => return acknowledge(&receipts),
+        Ok(response) => return response,
         Err(refusal) => refusal,
     };
     body::discard(body);
     match refusal {
         // Counted only after the signature has failed, so a good sender at the same address is never slowed.
-        Refusal::BadSignature if !edge.tolerates_failure_by(client) => return Refusal::TooManyFailures.into_response(),
-        Refusal::BadSignature | Refusal::Malformed(_) => {
+        Refusal::BadSignature(_) if !edge.tolerates_failure_by(client) => {
+            return Refusal::TooManyFailures.into_response();
+        }
+        Refusal::BadSignature(_) | Refusal::Malformed(_) => {
             tracing::warn!(%client, path = ?head.uri.path(), "refused: {refusal}")
         }
         _ => {}
@@ -119,7 +127,11 @@ async fn receive(State(edge): State<Arc<Edge>>, Extension(client): Extension<IpA
 }
 
 impl Edge {
-    async fn take(&self, head: &Parts, body: &mut Body) -> Result<Vec<Receipt>, Refusal> {
+    async fn take(&self, head: &Parts, body: &mut Body) -> Result<Response, Refusal> {
+        if head.method == Method::POST && head.uri.path().starts_with(slack::http::PATH_PREFIX) {
+            let (bytes, _share) = self.budget.read(body).await?;
+            return slack::http::receive(&self.shared, &self.writer, &head.headers, &bytes).await;
+        }
         let routes = self.routes(head);
         if routes.is_empty() {
             return Err(Refusal::NoRoute);
@@ -127,17 +139,21 @@ impl Edge {
         let (bytes, share) = self.budget.read(body).await?;
         let sort = move || delivery::sort(routes, &head.headers, &bytes);
         let mut sorted = if share.is_some() { tokio::task::block_in_place(sort) } else { sort() }?;
-        let mut receipts =
-            if sorted.arrivals.is_empty() { Vec::new() } else { self.writer.store(sorted.arrivals, share).await? };
+        let mut receipts = if sorted.arrivals.is_empty() {
+            Vec::new()
+        } else {
+            self.writer.store(None, sorted.arrivals, share).await?.receipts
+        };
         receipts.append(&mut sorted.ignored);
-        Ok(receipts)
+        Ok(acknowledge(&receipts))
     }
 
     fn routes(&self, head: &Parts) -> Vec<delivery::Route> {
         let (path, mut routes) = (head.uri.path().trim_end_matches('/'), Vec::new());
         for served in self.shared.catalog.flows().values().filter(|_| head.method == Method::POST) {
             let bindings = served.flow.ingress.iter().enumerate();
-            let matching = bindings.filter(|(_, binding)| binding.route.trim_end_matches('/') == path);
+            let matching = bindings
+                .filter(|(_, binding)| binding.route().is_some_and(|route| route.trim_end_matches('/') == path));
             routes.extend(matching.map(|(index, _)| (Arc::clone(served), index)));
         }
         routes

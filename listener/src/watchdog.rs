@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use conduit_engine::control::kernel_froze;
 use conduit_store::{Millis, ProcessLock, RunId, Store, StoreError, now};
 
 use crate::Shared;
@@ -13,7 +14,7 @@ use crate::supervisor::Slots;
 const INTERVAL: Duration = Duration::from_secs(1);
 
 pub(crate) fn start(shared: &Arc<Shared>, slots: Slots) -> Result<(), StoreError> {
-    let (mut store, home) = (Store::open(&shared.home)?, shared.home.clone());
+    let (mut store, home, shared) = (Store::open(&shared.home)?, shared.home.clone(), Arc::clone(shared));
     std::thread::spawn(move || {
         // Each has to be overdue twice running, so that kernels get their chance after the machine has slept.
         let mut suspects: HashMap<RunId, Millis> = HashMap::new();
@@ -31,10 +32,21 @@ pub(crate) fn start(shared: &Arc<Shared>, slots: Slots) -> Result<(), StoreError
                 if own.is_some() || ProcessLock::holder(&lock).is_some() {
                     tracing::error!(run = %id, "its kernel has stopped renewing its lease, and is being killed");
                     own.map_or_else(|| ProcessLock::evict(&lock), |kernel| kernel.kill());
+                    alert(&shared, id.clone());
                 }
             }
             suspects = deadlines;
         }
     });
     Ok(())
+}
+
+/// On another thread, since this writes.
+fn alert(shared: &Arc<Shared>, id: RunId) {
+    let shared = Arc::clone(shared);
+    std::thread::spawn(move || {
+        // A kernel that never attached is reported as a failed launch.
+        let _ = Store::open(&shared.home).map(|mut store| store.write(|tx| kernel_froze(tx, &id, now())));
+        shared.courier.wake();
+    });
 }

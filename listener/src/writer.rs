@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, SyncSender};
 use std::time::Duration;
 
-use conduit_engine::{Admission, Admitted, Arrival, admit};
+use conduit_engine::asks::{Gesture, Response, respond};
+use conduit_engine::{Admission, Admitted, Arrival, EngineError, admit, announce_queued};
 use conduit_flow::{FlowName, Purpose};
-use conduit_store::{ProcessLock, Store, StoreError, Tx};
+use conduit_store::{ProcessLock, Store, StoreError, Tx, now};
 use tokio::sync::oneshot;
 
 use crate::Shared;
@@ -23,21 +24,29 @@ const BURST_BATCH_MIN: usize = 16;
 /// GitHub stops listening after ten seconds.
 const STORE_TIMEOUT: Duration = Duration::from_secs(8);
 
-type Arrivals = Vec<(Arc<Served>, Arrival)>;
+pub(crate) type Arrivals = Vec<(Arc<Served>, Arrival)>;
 
-struct Job {
-    arrivals: Arrivals,
-    _share: Share,
-    reply: oneshot::Sender<Vec<Receipt>>,
+pub(crate) struct Stored {
+    /// Unless it is `Unrelated`, the delivery was an answer, and started nothing.
+    pub response: Response,
+    pub receipts: Vec<Receipt>,
 }
 
+struct Job {
+    gesture: Option<Gesture>,
+    arrivals: Arrivals,
+    _share: Share,
+    reply: oneshot::Sender<Stored>,
+}
+
+#[derive(Clone)]
 pub(crate) struct Writer(SyncSender<Job>);
 
 impl Writer {
     /// Succeeds only once the events are on the disk.
-    pub async fn store(&self, arrivals: Arrivals, share: Share) -> Result<Vec<Receipt>, Refusal> {
+    pub async fn store(&self, gesture: Option<Gesture>, arrivals: Arrivals, share: Share) -> Result<Stored, Refusal> {
         let (reply, replied) = oneshot::channel();
-        self.0.try_send(Job { arrivals, _share: share, reply }).map_err(|_| Refusal::Unstored)?;
+        self.0.try_send(Job { gesture, arrivals, _share: share, reply }).map_err(|_| Refusal::Unstored)?;
         tokio::time::timeout(STORE_TIMEOUT, replied).await.ok().and_then(Result::ok).ok_or(Refusal::Unstored)
     }
 }
@@ -70,18 +79,27 @@ fn commit(
     store: &mut Store,
     batch: &mut Vec<Job>,
     more: impl Iterator<Item = Job>,
-) -> Result<Vec<Vec<Receipt>>, StoreError> {
+) -> Result<Vec<Stored>, EngineError> {
     let mut all = Vec::new();
     let receipts = store.write(|tx| {
         batch.extend(more);
         let mut queues = Queues::measure(shared, tx)?;
-        let mut take = |(served, arrival): &(Arc<Served>, Arrival)| {
-            let admitted = admit(tx, &served.flow, arrival)?;
+        let mut take = |(served, arrival): &(Arc<Served>, Arrival)| -> Result<_, StoreError> {
+            let mut admitted = admit(tx, &served.flow, arrival)?;
             let receipt = queues.receipt(served, &admitted);
+            if matches!(receipt.outcome, Outcome::Queued | Outcome::Coalesced) {
+                admitted.announced |= announce_queued(tx, &served.flow, &arrival.event, &admitted.run_id)?;
+            }
             all.push(admitted);
             Ok(receipt)
         };
-        batch.iter().map(|job| job.arrivals.iter().map(&mut take).collect()).collect::<Result<_, StoreError>>()
+        let store_job = |job: &Job| {
+            let response =
+                job.gesture.as_ref().map_or(Ok(Response::Unrelated), |gesture| respond(tx, gesture, now()))?;
+            let arrivals = job.arrivals.iter().filter(|_| matches!(response, Response::Unrelated));
+            Ok(Stored { receipts: arrivals.map(&mut take).collect::<Result<_, _>>()?, response })
+        };
+        batch.iter().map(store_job).collect::<Result<Vec<_>, EngineError>>()
     })?;
     // Work may start during the sync: anything that could not be redone syncs first, and that covers its event too.
     for admitted in all.iter().filter(|admitted| admitted.stops_driver) {
@@ -89,6 +107,11 @@ fn commit(
     }
     if all.iter().any(|admitted| admitted.announced) {
         shared.courier.wake();
+    }
+    for job in &receipts {
+        if let Response::Taken(run) = &job.response {
+            shared.stir(run);
+        }
     }
     shared.tell(if batch.len() >= BURST_BATCH_MIN { Notice::Burst } else { Notice::Look });
     store.sync()?;
@@ -125,7 +148,7 @@ impl Queues {
             Admission::Coalesced => (Outcome::Coalesced, None),
             Admission::Withdrawn => (Outcome::Accepted, Some("it matches `cancel_when`")),
             Admission::Duplicate => (Outcome::Duplicate, None),
-            Admission::Ignored => (Outcome::Filtered, Some("it matches `cancel_when`, and its subject has no run")),
+            Admission::Ignored => (Outcome::Filtered, Some("its subject has no run to cancel")),
             Admission::PassLimit => (Outcome::PassLimit, None),
             Admission::NotAppendable => (Outcome::RunNotAppendable, None),
         };
@@ -134,13 +157,13 @@ impl Queues {
     }
 }
 
-fn alert(shared: &Arc<Shared>, batch: &[Job], error: &StoreError) {
+fn alert(shared: &Arc<Shared>, batch: &[Job], error: &EngineError) {
     let text = format!("Conduit is refusing events, because {error}");
     tracing::error!("{text}");
     let mut flows = batch.iter().flat_map(|job| &job.arrivals).map(|(served, _)| &served.flow);
     let own = flows.find_map(|flow| flow.egress_for(Purpose::Alerts).next());
     if let Some(to) = shared.settings.alert_channel.as_ref().or(own).cloned() {
         let shared = Arc::clone(shared);
-        std::thread::spawn(move || shared.channels().alert_directly(&to, &text));
+        std::thread::spawn(move || shared.channels.alert_directly(&to, &text));
     }
 }

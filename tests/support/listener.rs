@@ -6,6 +6,7 @@ use std::process::Child;
 use std::sync::{Arc, Mutex};
 
 use hmac::{Hmac, KeyInit, Mac};
+use rustix::process::Pid;
 use serde_json::Value;
 use sha2::Sha256;
 
@@ -44,7 +45,10 @@ pub fn exchange(address: &str, head: &[&str], body: &[u8]) -> io::Result<Reply> 
     stream.write_all(body)?;
     let reply = io::read_to_string(stream)?;
     let (head, body) = reply.split_once("\r\n\r\n").ok_or(io::ErrorKind::UnexpectedEof)?;
-    Ok(Reply { status: head[9..12].parse().unwrap(), body: serde_json::from_str(body)? })
+    Ok(Reply {
+        status: head[9..12].parse().unwrap(),
+        body: if body.is_empty() { Value::Null } else { serde_json::from_str(body)? },
+    })
 }
 
 pub fn try_post(address: &str, path: &str, headers: &[&str], body: &[u8]) -> io::Result<Reply> {
@@ -59,7 +63,12 @@ impl World {
     }
 
     pub fn serve(&self, line: &str) -> Listener {
-        let mut process = self.spawn(&format!("{line} --port 0"));
+        Listener::of(self.spawn(&format!("{line} --port 0")))
+    }
+}
+
+impl Listener {
+    pub fn of(mut process: Child) -> Self {
         let output = Arc::new(Mutex::new(String::new()));
         let streams: [Box<dyn Read + Send>; 2] =
             [Box::new(process.stdout.take().unwrap()), Box::new(process.stderr.take().unwrap())];
@@ -75,9 +84,14 @@ impl World {
         });
         listener
     }
-}
 
-impl Listener {
+    pub fn kernels(&self) -> Vec<Pid> {
+        let tasks = std::fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap().flatten();
+        let children: String =
+            tasks.filter_map(|task| std::fs::read_to_string(task.path().join("children")).ok()).collect();
+        children.split_whitespace().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)).collect()
+    }
+
     pub fn post(&self, path: &str, headers: &[&str], body: &[u8]) -> Reply {
         try_post(&self.address, path, headers, body).unwrap()
     }

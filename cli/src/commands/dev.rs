@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use conduit_channels::Mode;
 use conduit_engine::Environment;
 use conduit_flow::{Flow, Manifest};
-use conduit_store::Home;
+use conduit_store::{Home, ProcessLock, Store};
 
 use super::send::{self, Delivery};
 use crate::exit::{Exit, Usage};
@@ -50,6 +50,10 @@ pub fn run(args: Args, home: &HomePath) -> anyhow::Result<Exit> {
         let card = ListenerCard { address, secrets };
         card.publish(&home);
         let _ = out::say(greeting(&flows, &card, &home));
+        if flows.iter().any(Flow::asks) {
+            let home = home.clone();
+            std::thread::spawn(move || take_answers(&home));
+        }
         std::thread::spawn(move || samples.iter().for_each(|sample| send_sample(sample, address)));
     })?;
     Ok(Exit::Success)
@@ -72,6 +76,25 @@ fn samples(flows: &[Flow], secrets: &Environment) -> anyhow::Result<Vec<Delivery
     Ok(samples)
 }
 
+/// Each line answers the oldest open ask.
+fn take_answers(home: &Home) -> anyhow::Result<()> {
+    // Reading the terminal from the background would stop the whole process.
+    if rustix::termios::tcgetpgrp(std::io::stdin()).is_ok_and(|group| group != rustix::process::getpgrp()) {
+        return Ok(());
+    }
+    let mut store = Store::open(home)?;
+    for line in std::io::stdin().lines().map_while(Result::ok).filter(|line| !line.trim().is_empty()) {
+        let oldest = store.read(|tx| tx.asks_open_anywhere())?.into_iter().next();
+        match oldest.map(|ask| super::reply::record(home, &mut store, &ask.correlation_id, &line)) {
+            // This process is the listener, and must not probe its own lock.
+            Some(Ok(_)) => rustix::process::kill_process(rustix::process::getpid(), ProcessLock::WAKE)?,
+            Some(Err(error)) => out::say(error)?,
+            None => out::say("No question is open.")?,
+        }
+    }
+    Ok(())
+}
+
 fn send_sample(sample: &Delivery, address: SocketAddr) {
     let _ = out::say(match sample.post(&send::url_of(address)) {
         Ok((status, reply)) => format!("sent the sample: {status} {reply}"),
@@ -83,11 +106,17 @@ fn greeting(flows: &[Flow], card: &ListenerCard, home: &Home) -> String {
     let mut lines = vec![format!("listening on http://{}", card.address)];
     for (flow, binding) in flows.iter().flat_map(|flow| flow.ingress.iter().map(move |binding| (flow, binding))) {
         let secret = card.secrets.0.get(&binding.secret_env).map(|secret| format!("={secret}")).unwrap_or_default();
-        lines.push(format!("  {}: POST {}, signed with {}{secret}", flow.name, binding.route, binding.secret_env));
+        lines.push(format!(
+            "  {}: POST {}, signed with {}{secret}",
+            flow.name,
+            binding.route().unwrap_or(send::SLACK_ROUTE),
+            binding.secret_env
+        ));
     }
     lines.push("To send events and look at runs from another terminal:".to_owned());
     lines.push(format!("  export CONDUIT_HOME={}", home.path().display()));
     lines.extend(flows.first().map(|flow| format!("  conduit send {} EVENT.json; conduit status", flow.name)));
-    lines.push("Messages appear below. Ctrl-C stops.".to_owned());
+    let typing = if flows.iter().any(Flow::asks) { " Type your answer to a question here." } else { "" };
+    lines.push(format!("Messages appear below.{typing} Ctrl-C stops."));
     lines.join("\n")
 }

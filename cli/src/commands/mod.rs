@@ -1,10 +1,12 @@
 pub mod cancel;
 pub mod dev;
+pub mod doctor;
 pub mod events;
 pub mod explain;
 pub mod journal;
 pub mod listen;
 pub mod logs;
+pub mod reply;
 pub mod resume;
 pub mod retry;
 pub mod run;

@@ -43,9 +43,8 @@ pub fn run(args: Args, home: &HomePath) -> anyhow::Result<Exit> {
         // Its driver had let go by then.
         return driving::by_hand(&home, &run.id, &Start::Resume(None), &args.options);
     }
-    if !ProcessLock::wake(&driver) || run.lease_until.is_none() {
-        ProcessLock::wake(&listener);
-    }
+    ProcessLock::wake(&driver);
+    ProcessLock::wake(&listener);
     out::note(match cards {
         0 if run.outcome == Some(Outcome::Halted) => driving::describe(&run),
         0 => format!("run {} has no held or scrapped cards", run.id),

@@ -2,6 +2,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use anyhow::anyhow;
+use conduit_adapters::slack::inbound;
 use conduit_adapters::{http_client, webhook, with_causes};
 use conduit_engine::Environment;
 use conduit_flow::{Flow, FlowName, Selector, Test};
@@ -13,6 +14,8 @@ use crate::exit::{Exit, Usage};
 use crate::home::HomePath;
 use crate::out;
 use crate::serving::{ListenerCard, PORT_DEFAULT};
+
+pub const SLACK_ROUTE: &str = "/slack/events";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -92,20 +95,33 @@ pub struct Delivery {
 impl Delivery {
     /// A header that the binding filters on gets the first value that it accepts.
     pub fn new(flow: &Flow, route: Option<&str>, event: &Path, secrets: &Environment) -> Result<Self, Usage> {
-        let binding = flow.ingress.iter().find(|binding| route.is_none_or(|route| binding.route == route));
+        let binding = flow
+            .ingress
+            .iter()
+            .find(|binding| route.is_none_or(|route| binding.route().unwrap_or(SLACK_ROUTE) == route));
         let binding =
-            binding.ok_or_else(|| Usage(format!("flow {} has no such webhook in `channels.ingress`", flow.name)))?;
+            binding.ok_or_else(|| Usage(format!("flow {} has no such binding in `channels.ingress`", flow.name)))?;
         let secret = secrets.get(&binding.secret_env).filter(|secret| !secret.trim().is_empty()).ok_or_else(|| {
             let fix = "set it to the listener's secret, or use the same home as `conduit dev`";
             Usage(format!("{} is unset or blank; {fix}", binding.secret_env))
         })?;
         let body = std::fs::read(event).map_err(|error| Usage(format!("cannot read {}: {error}", event.display())))?;
-        let signature = webhook::sign(&secret.into(), &body);
+        let sent_at = (conduit_store::now() / 1000).to_string();
+        let signatures = match binding.chat() {
+            Some(_) => [
+                (inbound::SIGNATURE_HEADER, inbound::sign(&secret.into(), &sent_at, &body)),
+                (inbound::TIMESTAMP_HEADER, sent_at),
+            ],
+            None => [
+                (webhook::SIGNATURE_HEADER, webhook::sign(&secret.into(), &body)),
+                (webhook::DELIVERY_HEADER, uuid::Uuid::new_v4().to_string()),
+            ],
+        };
 
-        let mut delivery = Self { route: binding.route.clone(), headers: HeaderMap::new(), body };
+        let mut delivery =
+            Self { route: binding.route().unwrap_or(SLACK_ROUTE).to_owned(), headers: HeaderMap::new(), body };
         delivery.set(CONTENT_TYPE.as_str(), "application/json")?;
-        delivery.set(webhook::SIGNATURE_HEADER, &signature)?;
-        delivery.set(webhook::DELIVERY_HEADER, &uuid::Uuid::new_v4().to_string())?;
+        signatures.iter().try_for_each(|(name, value)| delivery.set(name, value))?;
         for condition in &binding.when {
             if let (Selector::Header(name), Test::In(values)) = (&condition.selector, &condition.test) {
                 values.first().map_or(Ok(()), |value| delivery.set(name, value))?;

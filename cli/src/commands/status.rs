@@ -71,7 +71,7 @@ fn list(out: &mut Out, home: &HomePath, json: bool) -> anyhow::Result<()> {
     out.table(["RUN", "FLOW", "STATE", "PASSES", "CREATED", "REASON"], rows)
 }
 
-fn show(out: &mut Out, Detail { summary: run, cards, messages, .. }: Detail) -> anyhow::Result<()> {
+fn show(out: &mut Out, Detail { summary: run, cards, asks, messages }: Detail) -> anyhow::Result<()> {
     let facts = [
         ("run", Some(run.run_id.to_string())),
         ("flow", Some(run.flow.to_string())),
@@ -96,6 +96,9 @@ fn show(out: &mut Out, Detail { summary: run, cards, messages, .. }: Detail) -> 
         };
         out.line("")?;
         out.table(["PASS", "CARD", "LANE", "STATUS", "REASON"], cards.into_iter().map(row).collect())?;
+    }
+    for ask in asks {
+        out.line(crate::driving::describe_ask(&ask.correlation_id, &ask.question, &ask.options))?;
     }
     if !messages.is_empty() {
         let row = |it: report::MessageView| [it.purpose, it.target, it.state.to_string(), it.error.unwrap_or_default()];

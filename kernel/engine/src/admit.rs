@@ -1,9 +1,12 @@
 //! The one way in: what becomes of an event that a source has authenticated and its binding wants.
 
-use conduit_flow::{Flow, OnNewEvent};
-use conduit_store::{NewEvent, NewRun, Outcome, Request, Run, RunId, SpawnState, StoreError, Tx};
+use conduit_flow::{Flow, OnNewEvent, Purpose};
+use conduit_store::{
+    Millis, NewEvent, NewRun, Origin, Outcome, Posted, Request, Run, RunId, SpawnState, StoreError, Tx,
+};
 
-use crate::announce::Announcer;
+use crate::announce::{Announcer, unqueue};
+use crate::asks;
 
 pub struct Arrival {
     pub event: NewEvent,
@@ -17,6 +20,8 @@ pub struct Subject {
     pub on_new_event: OnNewEvent,
     /// The event matches `cancel_when`.
     pub cancels: bool,
+    /// The event only continues a conversation, so it counts only if the subject's run speaks in its thread.
+    pub follows_up: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,7 +32,7 @@ pub enum Admission {
     /// It matched `cancel_when`, and whatever was left of its run is being stopped.
     Withdrawn,
     Duplicate,
-    /// It matched `cancel_when`, but its subject has no run.
+    /// It would cancel or continue a run, and there is none.
     Ignored,
     PassLimit,
     NotAppendable,
@@ -51,16 +56,55 @@ pub fn admit(tx: &Tx, flow: &Flow, arrival: &Arrival) -> Result<Admitted, StoreE
         Some(subject) => RunId::of_subject(&event.flow, &subject.key),
         None => RunId::of_event(&event.flow, &event.id),
     };
-    match tx.run_find(&id)? {
+    let mut run = tx.run_find(&id)?;
+    if subject.as_ref().is_some_and(|subject| subject.follows_up) {
+        run = conversation(tx, event, run)?;
+    }
+    match run {
         Some(run) => join(tx, flow, arrival, run),
-        None if subject.as_ref().is_some_and(|subject| subject.cancels) => quietly(Admission::Ignored, id),
+        None if subject.as_ref().is_some_and(|subject| subject.cancels || subject.follows_up) => {
+            quietly(Admission::Ignored, id)
+        }
         None => {
             let (run_key, now) = (subject.as_ref().map(|subject| subject.key.as_slice()), event.received_at);
-            let run = NewRun { id: &id, flow: &event.flow, run_key, in_place_root: None, managed: true, now };
+            let run = NewRun {
+                id: &id,
+                flow: &event.flow,
+                run_key,
+                in_place_root: None,
+                origin: event.chat.as_ref().map(|chat| &chat.origin),
+                managed: true,
+                now,
+            };
             tx.event_insert(event, tx.run_insert(&run)?, SpawnState::Accepted, None)?;
             quietly(Admission::Accepted, id)
         }
     }
+}
+
+/// The keyed run that was started in the event's thread, or that opened it.
+fn conversation(tx: &Tx, event: &NewEvent, by_key: Option<Run>) -> Result<Option<Run>, StoreError> {
+    let origin = event.chat.as_ref().map(|chat| &chat.origin);
+    if let Some(run) = by_key.filter(|run| run.origin.as_ref() == origin) {
+        return Ok(Some(run));
+    }
+    let Some(Origin { channel, thread: Some(id) }) = origin.cloned() else { return Ok(None) };
+    let owner = tx.thread_owner(&Posted { channel, id })?.map(|owner| tx.run_get(owner)).transpose()?;
+    Ok(owner.filter(|run| run.flow == event.flow && run.run_key.is_some()))
+}
+
+/// Tells whoever sent an event that its pass has to wait.
+pub fn announce_queued(tx: &Tx, flow: &Flow, event: &NewEvent, id: &RunId) -> Result<bool, StoreError> {
+    let wanted = flow.egress_for(Purpose::Status).next().is_some();
+    let Some(run) = if wanted { tx.run_find(id)? } else { None }.map(|run| as_seen_from(event, run)) else {
+        return Ok(false);
+    };
+    Announcer { tx, run: &run, flow, now: event.received_at }.queued()
+}
+
+/// What is said about an event is said where it came from.
+fn as_seen_from(event: &NewEvent, run: Run) -> Run {
+    Run { origin: event.chat.as_ref().map(|chat| chat.origin.clone()), ..run }
 }
 
 /// Routes an event by the state of the run that it is about.
@@ -73,7 +117,7 @@ fn join(tx: &Tx, flow: &Flow, Arrival { event, subject }: &Arrival, mut run: Run
     let (admission, state) = if tx.pass_covering(run.seq, &event.id)?.is_some() {
         (Admission::Duplicate, SpawnState::Spawned)
     } else if subject.is_some_and(|subject| subject.cancels) {
-        drop_waiting(tx, &mut run, "an event matched `cancel_when`")?;
+        drop_waiting(tx, &mut run, "an event matched `cancel_when`", now)?;
         stop = Some(Request::Withdraw);
         (Admission::Withdrawn, SpawnState::Applied)
     } else if let Some(max) = max_passes {
@@ -86,7 +130,11 @@ fn join(tx: &Tx, flow: &Flow, Arrival { event, subject }: &Arrival, mut run: Run
         stop = subject.filter(|subject| subject.on_new_event == OnNewEvent::Supersede).map(|_| Request::Supersede);
         let may_wait = stop.is_none() || flow.stations.iter().any(|station| station.effectful);
         if run.outcome == Some(Outcome::Held) && may_wait {
-            notice = Some(("events_waiting", format!("new events are waiting, because run {id} is held.")));
+            notice = Some((
+                "events_waiting",
+                format!("new events are waiting, because run {id} is held."),
+                "Retry or scrap it.",
+            ));
         }
         (Admission::Coalesced, SpawnState::Coalesced)
     } else {
@@ -102,15 +150,21 @@ fn join(tx: &Tx, flow: &Flow, Arrival { event, subject }: &Arrival, mut run: Run
     }
     tx.event_insert(event, run.seq, state, refusal.as_ref().map(|(_, why)| why.as_str()))?;
     tx.run_save(&run)?;
-    let refused = |(name, why)| (name, format!("events are being refused: {why}. `conduit events replay` runs one."));
-    let announcer = Announcer { tx, run: &run, flow, now };
-    let announced = refusal.map(refused).or(notice).map_or(Ok(false), |(name, text)| announcer.alert(name, &text))?;
+    // An open ask says so itself.
+    let is_asking = run.pass_open && asks::refresh(tx, run.seq, now)?;
+    let refused =
+        |(name, why)| (name, format!("events are being refused: {why}."), "`conduit events replay` runs one.");
+    let announcer = Announcer { tx, run: &as_seen_from(event, run), flow, now };
+    let alert = refusal.map(refused).or(notice.filter(|_| !is_asking));
+    let announced = alert.map_or(Ok(false), |(name, what, advice)| announcer.alert(name, &what, advice))?;
+    let announced = announced || is_asking || admission == Admission::Withdrawn;
     Ok(Admitted { admission, run_id: id, stops_driver: stop.is_some(), announced })
 }
 
 /// Cancels the events that no pass has covered yet. Returns how many there were.
-pub(crate) fn drop_waiting(tx: &Tx, run: &mut Run, why: &str) -> Result<usize, StoreError> {
+pub(crate) fn drop_waiting(tx: &Tx, run: &mut Run, why: &str, now: Millis) -> Result<usize, StoreError> {
     let dropped = tx.events_mark_waiting(run.seq, SpawnState::Cancelled, Some(why))?;
+    unqueue(tx, run, why, now)?;
     if !run.pass_open && run.lease_until.is_none() {
         (run.due_at, run.request) = (None, None);
         if run.passes == 0 {

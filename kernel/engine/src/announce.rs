@@ -1,8 +1,9 @@
 //! What a run tells people. Each message goes into the outbox in the transaction that makes it true.
 
 use conduit_flow::{Address, Flow, Purpose, sha256_hex};
-use conduit_store::{Millis, NewMessage, Outcome, Run, State, StoreError, Tx};
+use conduit_store::{Ask, Body, Button, Millis, NewMessage, Outcome, Run, RunSeq, StoreError, Tx};
 
+use crate::asks;
 use crate::board::{Board, ROOT};
 
 /// The kind of channel that takes the alerts of a served flow which names no other.
@@ -10,6 +11,7 @@ pub const LOG_CHANNEL: &str = "log";
 
 /// Progress is shown this late, so that quick stations do not each cost an edit.
 const PROGRESS_DELAY_MS: Millis = 2_000;
+const HELD_ALERTS: &str = "alerts/held/";
 
 pub(crate) struct Announcer<'a> {
     pub tx: &'a Tx<'a>,
@@ -22,74 +24,171 @@ pub(crate) struct Announcer<'a> {
 type Announced = Result<bool, StoreError>;
 
 impl Announcer<'_> {
-    fn message<'a>(&'a self, to: &'a Address, purpose: Purpose, name: &'a str, body: &'a str) -> NewMessage<'a> {
-        NewMessage { run: self.run, name, to, purpose, body, send_at: self.now }
-    }
-
+    /// A run that was started in a thread needs no introduction there.
     fn subject(&self) -> String {
-        let key = self.run.run_key.as_ref().map(|key| format!(" {}", key.join(" "))).unwrap_or_default();
-        format!("{}{key}", self.run.flow)
+        let key = self.run.run_key.as_ref().filter(|_| self.run.origin.is_none());
+        format!("{}{}", self.run.flow, key.map(|key| format!(" {}", key.join(" "))).unwrap_or_default())
     }
 
     /// One message for each pass, edited as the pass goes on.
     pub fn status(&self, board: &Board) -> Announced {
-        let mut addresses = self.flow.egress_for(Purpose::Status).peekable();
-        if addresses.peek().is_none() {
+        if self.flow.egress_for(Purpose::Status).next().is_none() {
             return Ok(false);
         }
         let root = board.card(ROOT);
-        let state = match (self.run.outcome, &self.run.reason) {
-            (Some(outcome), Some(reason)) => format!("{outcome}: {}", reason.lines().next().unwrap_or_default()),
-            (Some(outcome), None) => outcome.to_string(),
-            (None, _) if root.state == State::AwaitingChildren => format!("running the children of {}", root.lane()),
-            (None, _) => format!("running {}", root.lane()),
-        };
-        let body = format!("{}, pass {}: {state}\nRun {}", self.subject(), self.run.passes, self.run.id);
-        let name = format!("status/{}", self.run.passes);
-        let send_at = self.now + if self.run.outcome.is_some() { 0 } else { PROGRESS_DELAY_MS };
-        for to in addresses {
-            let message = NewMessage { send_at, ..self.message(to, Purpose::Status, &name, &body) };
-            if !self.tx.message_add(&message, self.now)? {
-                self.tx.message_revise(&message)?;
+        let step = self.flow.station(&root.station).and_then(|station| station.role.as_deref());
+        let step = step.unwrap_or(root.station.as_str()).trim_end_matches(":check");
+        let (text, state) = match self.run.outcome {
+            None => (format!("Working on it: {step}…"), "running".to_owned()),
+            Some(outcome) => {
+                let text = match outcome {
+                    Outcome::Complete => "Done.".to_owned(),
+                    Outcome::Held if board.only_asks() => "Waiting for an answer.".to_owned(),
+                    Outcome::Held => format!("Paused at “{step}”: somebody has to look at it."),
+                    Outcome::Halted => "Stopped before the end. Somebody has to restart it.".to_owned(),
+                    Outcome::Scrapped => format!("Sorry, this did not get past “{step}”."),
+                    Outcome::Cancelled => format!("Stopped: {}.", self.run.reason.as_deref().unwrap_or("cancelled")),
+                };
+                (text, outcome.to_string())
             }
-        }
-        Ok(true)
+        };
+        self.show(self.run.passes, &text, &state, if self.run.outcome.is_some() { 0 } else { PROGRESS_DELAY_MS })
     }
 
-    /// Alerts if the driver has let go with an outcome that needs a person.
-    pub fn outcome(&self) -> Announced {
+    /// The status of the pass that has yet to start.
+    pub fn queued(&self) -> Announced {
+        self.show(self.run.passes + 1, "Queued: this starts as soon as the work ahead of it is done.", "queued", 0)
+    }
+
+    pub fn not_started(&self) -> Announced {
+        self.show(self.run.passes + 1, "Sorry, this could not be started.", "halted", 0)
+    }
+
+    fn show(&self, pass: u32, text: &str, state: &str, delay: Millis) -> Announced {
+        let footer = format!("{}, pass {pass}: {state} (run {})", self.subject(), self.run.id);
+        let (name, body) = (status_name(pass), Body { footer, ..Body::saying(text) });
+        let mut any = false;
+        for to in self.flow.egress_for(Purpose::Status) {
+            any = true;
+            self.add([to], Purpose::Status, &name, &body, None)?;
+        }
+        if any {
+            self.tx.message_revise(self.run.seq, &name, &body, self.now + delay)?;
+        }
+        Ok(any)
+    }
+
+    /// Alerts if the driver has let go with an outcome that needs a person. An ask speaks for itself.
+    pub fn outcome(&self, board: &Board) -> Announced {
         let (Run { id, passes, fence, .. }, reason) = (self.run, self.run.reason.as_deref().unwrap_or_default());
-        let (what, advice) = match self.run.outcome {
-            Some(Outcome::Scrapped) => ("was scrapped", format!("`conduit logs {id}` shows its output.")),
+        let (name, what, advice) = match self.run.outcome {
+            Some(Outcome::Held) if board.only_asks() => return Ok(false),
             Some(Outcome::Held) => {
-                ("is held", format!("Go on with `conduit retry --run {id}`, or `conduit cancel` it."))
+                (HELD_ALERTS, "is held", format!("Go on with `conduit retry --run {id}`, or `conduit cancel` it."))
             }
-            Some(Outcome::Halted) => ("has halted", format!("Go on with `conduit resume --run {id}`.")),
+            Some(Outcome::Scrapped) => {
+                ("alerts/scrapped/", "was scrapped", format!("`conduit logs {id}` shows its output."))
+            }
+            Some(Outcome::Halted) => {
+                ("alerts/halted/", "has halted", format!("Go on with `conduit resume --run {id}`."))
+            }
             Some(Outcome::Complete | Outcome::Cancelled) | None => return Ok(false),
         };
-        self.alert(&format!("outcome/{fence}"), &format!("pass {passes} {what}: {reason}\n{advice}"))
+        let (name, mut body) =
+            (format!("{name}{fence}"), self.alert_body(&format!("pass {passes} {what}: {reason}"), &advice));
+        if self.run.outcome == Some(Outcome::Held) {
+            let button = |label: &str| Button {
+                label: label.to_owned(),
+                value: format!("{}:{id}:{name}", label.to_lowercase()),
+            };
+            body.buttons = vec![button("Retry"), button("Scrap")];
+        }
+        self.add(&self.alert_addresses()?, Purpose::Alerts, &name, &body, None)
     }
 
-    /// Says `text` once in the run's life under this `name`.
-    pub fn alert(&self, name: &str, text: &str) -> Announced {
+    /// Says this once in the run's life under this `name`.
+    pub fn alert(&self, name: &str, what: &str, advice: &str) -> Announced {
+        self.add(
+            &self.alert_addresses()?,
+            Purpose::Alerts,
+            &format!("alerts/{name}"),
+            &self.alert_body(what, advice),
+            None,
+        )
+    }
+
+    fn alert_body(&self, what: &str, advice: &str) -> Body {
+        let seconds = self.run.driven_ms as f64 / 1000.0;
+        let footer = format!("{advice}\nCost of this pass: {seconds:.1} s of work, and no model calls.");
+        Body { footer, ..Body::saying(format!("{}: {what}", self.subject())) }
+    }
+
+    pub fn alert_addresses(&self) -> Result<Vec<Address>, StoreError> {
         let mut addresses: Vec<Address> = self.flow.egress_for(Purpose::Alerts).cloned().collect();
         if addresses.is_empty() && self.run.managed {
             let shared = self.tx.flow_served(&self.run.flow)?.and_then(|served| served.alert_channel);
             addresses.push(shared.unwrap_or(Address { kind: LOG_CHANNEL.to_owned(), target: String::new() }));
         }
-        self.add(addresses.iter(), Purpose::Alerts, name, &format!("{}: {text}", self.subject()))
+        Ok(addresses)
     }
 
-    /// A station that runs again and has the same to say from the same `place` is not heard twice.
-    pub fn delivery(&self, place: &str, text: &str) -> Announced {
-        let name = sha256_hex(format!("{place}{text}"));
-        self.add(self.flow.egress_for(Purpose::Delivery), Purpose::Delivery, &name, text)
-    }
-
-    fn add<'a>(&self, to: impl Iterator<Item = &'a Address>, purpose: Purpose, name: &str, body: &str) -> Announced {
-        let name = format!("{purpose}/{name}");
-        to.into_iter().try_fold(false, |added, to| {
-            Ok(self.tx.message_add(&self.message(to, purpose, &name, body), self.now)? || added)
+    /// Named by their content, so that a station which runs again with the same result from the same `place` is not
+    /// heard twice.
+    pub fn hand_over(&self, purpose: Purpose, place: &str, bodies: &[Body]) -> Announced {
+        bodies.iter().try_fold(false, |added, body| {
+            let name =
+                format!("{purpose}/{}", sha256_hex(serde_json::json!([place, body.text, body.file]).to_string()));
+            Ok(self.add(self.flow.egress_for(purpose), purpose, &name, body, None)? || added)
         })
     }
+
+    pub fn ask(&self, ask: &Ask) -> Announced {
+        let body = asks::body(ask, false, self.tx.events_are_waiting(self.run.seq)?);
+        self.add(
+            self.flow.egress_for(Purpose::Hitl),
+            Purpose::Hitl,
+            &asks::message_name(ask, false),
+            &body,
+            Some(&ask.token),
+        )
+    }
+
+    fn add<'a>(
+        &self,
+        to: impl IntoIterator<Item = &'a Address>,
+        purpose: Purpose,
+        name: &str,
+        body: &Body,
+        ask: Option<&str>,
+    ) -> Announced {
+        to.into_iter().try_fold(false, |added, to| {
+            Ok(self.tx.message_add(&NewMessage { run: self.run, name, to, purpose, body, ask }, self.now)? || added)
+        })
+    }
+}
+
+fn status_name(pass: u32) -> String {
+    format!("status/{pass}")
+}
+
+/// Corrects the status of a queued pass that will now never start.
+pub(crate) fn unqueue(tx: &Tx, run: &Run, why: &str, now: Millis) -> Result<(), StoreError> {
+    let footer = format!("{}, pass {}: cancelled (run {})", run.flow, run.passes + 1, run.id);
+    tx.message_revise(
+        run.seq,
+        &status_name(run.passes + 1),
+        &Body { footer, ..Body::saying(format!("Not started: {why}.")) },
+        now,
+    )
+}
+
+/// Takes Retry and Scrap off the run's alerts, and says why. Returns whether any had them.
+pub(crate) fn retire_buttons(tx: &Tx, run: RunSeq, why: &str, person: Option<&str>, now: Millis) -> Announced {
+    let mut alerts = tx.messages_named_like(run, HELD_ALERTS)?;
+    alerts.retain(|alert| !alert.body.buttons.is_empty());
+    for alert in &alerts {
+        let body = Body { footer: why.to_owned(), person: person.map(str::to_owned), ..Body::saying(&alert.body.text) };
+        tx.message_revise(run, &alert.name, &body, now)?;
+    }
+    Ok(!alerts.is_empty())
 }

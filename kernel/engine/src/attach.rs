@@ -105,6 +105,9 @@ impl Attacher<'_> {
         let (source, flow) = self.compiled.next_for(self.tx, &run)?;
         self.seed(&mut run, &source, &flow, None)?;
         self.tx.pass_cover_waiting(run.latest_pass())?;
+        if flow.ingress.iter().any(|binding| binding.chat().is_some()) {
+            run.origin = self.tx.pass_chat_contexts(run.latest_pass())?.pop().map(|chat| chat.origin);
+        }
         Ok(Attachment::Drive { run, flow, seeded: true })
     }
 
@@ -131,7 +134,8 @@ impl Attacher<'_> {
             Some(run) => run,
             None => {
                 let (id, in_place_root, now) = (self.id, in_place_root.as_deref(), self.now);
-                let new = NewRun { id, flow: &flow.name, run_key: None, in_place_root, managed: false, now };
+                let new =
+                    NewRun { id, flow: &flow.name, run_key: None, in_place_root, origin: None, managed: false, now };
                 self.tx.run_get(self.tx.run_insert(&new)?)?
             }
         };

@@ -70,6 +70,11 @@ impl Board {
         self.cards.iter().filter(move |card| card.assignment.origin.as_ref() == Some(origin))
     }
 
+    /// Whether every card that is held merely awaits an answer.
+    pub fn only_asks(&self) -> bool {
+        self.held.iter().all(|position| self.card(*position).state == State::Asking)
+    }
+
     pub fn positions_where(&self, wanted: impl Fn(&Card) -> bool) -> Vec<Position> {
         self.cards.iter().filter(|card| wanted(card)).map(|card| card.position).collect()
     }
@@ -153,7 +158,7 @@ impl Board {
         match card.state {
             State::Ready => _ = self.ready.entry(card.station.clone()).or_default().insert((card.release_at, position)),
             State::Working => _ = self.working.insert(position),
-            State::Held | State::Escalated => _ = self.held.insert(position),
+            State::Held | State::Escalated | State::Asking => _ = self.held.insert(position),
             State::Waiting => {
                 let needed = &self.dependencies[position as usize];
                 let state = |needed: &Position| self.cards[*needed as usize].state;

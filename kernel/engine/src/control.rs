@@ -3,8 +3,11 @@
 
 use std::time::Duration;
 
-use conduit_flow::Flow;
-use conduit_store::{EventRow, Millis, NewEvent, Outcome, PassKey, Request, Run, RunId, SpawnState, State, Tx, millis};
+use conduit_flow::{Flow, Purpose};
+use conduit_store::{
+    EventRow, Message, Millis, NewEvent, Outcome, PassKey, Request, Run, RunId, SendState, SpawnState, State, Tx,
+    millis,
+};
 
 use crate::admit::{Admission, Arrival, Subject, admit, drop_waiting};
 use crate::announce::Announcer;
@@ -39,7 +42,7 @@ pub fn cancel(tx: &Tx, id: &RunId, now: Millis) -> Result<Cancelled> {
         run.mark_due(now);
         Cancelled::Requested
     } else {
-        Cancelled::Dropped(drop_waiting(tx, &mut run, "cancelled on request")?)
+        Cancelled::Dropped(drop_waiting(tx, &mut run, "cancelled on request", now)?)
     };
     tx.run_save(&run)?;
     Ok(cancelled)
@@ -81,6 +84,7 @@ pub fn retry(
     if run.request.is_some_and(Request::stops) {
         return Err(Refusal::Stopping(run.id).into());
     }
+    tx.messages_requeue(run.latest_pass(), assume_done, now)?;
     if cards > 0 {
         run.ask(if assume_done { Request::AssumeDone } else { Request::Retry });
         run.mark_due(now);
@@ -115,13 +119,14 @@ pub fn replay(tx: &Tx, event: &EventRow, again: bool, now: Millis) -> Result<Run
 fn replay_copy(tx: &Tx, event: &EventRow, run: &Run, now: Millis) -> Result<Run> {
     let (flow, on_new_event) = (pinned_flow(tx, run)?, conduit_flow::OnNewEvent::Queue);
     let mut arrival = Arrival {
-        event: NewEvent {
-            flow: event.flow.clone(),
-            id: event.event_id.clone(),
-            received_at: now,
-            substrate: tx.event_payload(event)?,
-        },
-        subject: run.run_key.clone().map(|key| Subject { key, max_passes: None, on_new_event, cancels: false }),
+        event: NewEvent { received_at: now, ..tx.event_copy(event)? },
+        subject: run.run_key.clone().map(|key| Subject {
+            key,
+            max_passes: None,
+            on_new_event,
+            cancels: false,
+            follows_up: false,
+        }),
     };
     let mut copy = 0;
     loop {
@@ -171,12 +176,65 @@ pub fn kernel_died(tx: &Tx, seen: &Run, flow: &Flow, why: &str, redrive: Redrive
         let announcer = Announcer { tx, run: &run, flow, now };
         if run.pass_open {
             let advice = format!("Go on with `conduit resume --run {id}`.");
-            announcer.alert("crashed", &format!("the run has halted after {failures} crashes: {why}\n{advice}"))?;
+            announcer.alert("crashed", &format!("the run has halted after {failures} crashes: {why}"), &advice)?;
             announcer.status(&Board::load(tx, &run)?)?;
         } else {
             let advice = "`conduit events` lists its events, and `conduit events replay` runs them again.";
-            announcer.alert("not_launched", &format!("run {id} did not start in {failures} tries: {why}\n{advice}"))?;
+            announcer.not_started()?;
+            announcer.alert("not_launched", &format!("run {id} did not start in {failures} tries: {why}"), advice)?;
         }
     }
     Ok(tx.run_save(&run)?)
+}
+
+pub fn kernel_froze(tx: &Tx, id: &RunId, now: Millis) -> Result<()> {
+    let run = find_run(tx, id)?;
+    let what = format!("the watchdog killed the kernel of run {id}, which had stopped showing signs of life.");
+    let advice = "The listener resumes its own runs. If this recurs, check the machine's memory and disks.";
+    Announcer { tx, run: &run, flow: &pinned_flow(tx, &run)?, now }.alert("watchdog", &what, advice)?;
+    Ok(())
+}
+
+pub(crate) fn describe_undelivered(message: &Message) -> String {
+    let what = match (&message.body.file, message.purpose) {
+        (Some(file), _) => format!("the file {}", file.name),
+        (None, Purpose::Hitl) => "a question".to_owned(),
+        (None, _) => "a message".to_owned(),
+    };
+    let why = message.error.as_deref().unwrap_or_default();
+    match message.state {
+        SendState::Held => format!("{what} may not have arrived: {why}. If it did, use `conduit retry --assume-done`"),
+        _ => format!("{what} was not delivered: {why}"),
+    }
+}
+
+/// Senders have given up on a result or a question. A pass that had completed is opened again, to be held; one that is
+/// under way finds out when it ends. Returns whether the run needs a driver.
+pub fn message_given_up(tx: &Tx, message: &Message, now: Millis) -> Result<bool> {
+    let mut run = tx.run_get(message.pass.run)?;
+    let is_latest = run.passes == message.pass.number;
+    match message.purpose {
+        Purpose::Status | Purpose::Alerts => {}
+        _ if message.posted.is_some() => {}
+        Purpose::Delivery if is_latest && run.pass_open => {}
+        Purpose::Delivery if is_latest && run.outcome == Some(Outcome::Complete) => {
+            run.pass_open = true;
+            run.mark_due(now);
+            tx.run_save(&run)?;
+            return Ok(true);
+        }
+        Purpose::Delivery | Purpose::Hitl => {
+            let advice = format!(
+                "`conduit status {}` lists what is undelivered, and `conduit retry` sends the latest pass's again.",
+                run.id
+            );
+            let announcer = Announcer { tx, run: &run, flow: &pinned_flow(tx, &run)?, now };
+            announcer.alert(
+                &format!("undelivered/{}", message.pass.number),
+                &describe_undelivered(message),
+                &advice,
+            )?;
+        }
+    }
+    Ok(false)
 }

@@ -17,7 +17,7 @@ use crate::lease::{self, Heartbeat};
 use crate::pass::Pass;
 use crate::site::Site;
 use crate::slots::Slots;
-use crate::station::{MARKER, Scrutiny, Workshop};
+use crate::station::{Fetcher, MARKER, Scrutiny, Workshop};
 use crate::visit::Report;
 
 /// How long to wait for a process that has the run's lock but not its lease.
@@ -39,6 +39,7 @@ pub struct Kernel {
     heartbeat: Heartbeat,
     wakes: Receiver<Wake>,
     pub environment: Environment,
+    pub fetcher: Fetcher,
     /// Overrides the flow's number of worker slots.
     pub concurrency: Option<u32>,
 }
@@ -58,7 +59,7 @@ struct Attached {
 }
 
 impl Kernel {
-    pub fn new(home: Home) -> Result<Self> {
+    pub fn new(home: Home, fetcher: Fetcher) -> Result<Self> {
         let (waker, wakes) = mpsc::channel();
         let mut signals =
             Signals::new([ProcessLock::WAKE.as_raw()]).map_err(failed_to("listen for signals in", home.path()))?;
@@ -73,6 +74,7 @@ impl Kernel {
             home,
             wakes,
             environment: Environment::default(),
+            fetcher,
             concurrency: None,
         })
     }
@@ -158,7 +160,8 @@ impl Kernel {
 
     fn staff(&mut self, pass: &mut Pass, site: Site, start: &Start, seeded: bool) -> Result<Arc<Workshop>> {
         let is_private = site.mode != WorkspaceMode::InPlace;
-        let mut workshop = Workshop::new(&pass.run, pass.flow.clone(), site, self.environment.clone())?;
+        let mut workshop =
+            Workshop::new(&pass.run, pass.flow.clone(), site, self.environment.clone(), Arc::clone(&self.fetcher))?;
         let rebinds = matches!(start, Start::Resume(Some(_)) | Start::Retry(_, Some(_)));
         if rebinds || (seeded && pass.run.passes > 1) {
             workshop.refresh();

@@ -17,6 +17,10 @@ pub enum EngineError {
     Refused(#[from] Refusal),
     #[error("there is no run named {0}; `conduit status` lists the runs in this home")]
     UnknownRun(RunId),
+    #[error("there is no ask {0}; `conduit status RUN` lists a run's open asks")]
+    UnknownAsk(String),
+    #[error("{0}")]
+    UnclearAnswer(String),
     #[error("flow {0} has never been served from this home")]
     UnknownFlow(FlowName),
     #[error("another process is driving run {0}; `conduit logs {0} -f` follows it")]
@@ -50,6 +54,8 @@ pub enum Refusal {
     MixedEvents(EventId, u32),
     #[error("pass {0} can no longer be retried, because pass {1} has started")]
     LaterPass(u32, u32),
+    #[error("that question was already settled: {0}")]
+    AlreadySettled(String),
     #[error("run {0} has no pass {1}")]
     NoSuchPass(RunId, u32),
     #[error("run {0} has been asked to stop, so it cannot be retried; `conduit cancel` ends it at once")]

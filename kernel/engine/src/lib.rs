@@ -5,8 +5,10 @@
 
 mod admit;
 mod announce;
+pub mod asks;
 mod attach;
 mod board;
+mod consulting;
 pub mod control;
 mod driver;
 mod environment;
@@ -27,10 +29,11 @@ mod verify;
 mod visit;
 mod workspace;
 
-pub use admit::{Admission, Admitted, Arrival, Subject, admit};
+pub use admit::{Admission, Admitted, Arrival, Subject, admit, announce_queued};
 pub use announce::LOG_CHANNEL;
 pub use attach::{Launch, Start};
 pub use driver::{Driven, Kernel};
 pub use environment::Environment;
 pub use error::{EngineError, Refusal};
 pub use reach::check_flow;
+pub use station::{FILE_BYTES_MAX, Fetcher};

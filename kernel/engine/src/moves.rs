@@ -1,6 +1,6 @@
 //! Every way in which a card changes lane or status.
 
-use conduit_flow::{Flow, OnDepScrap, Station, StationId, Target, VisitResult};
+use conduit_flow::{Flow, OnDepScrap, Station, StationId, Target, VisitResult, Work};
 use conduit_store::{Assignment, Card, CardId, Millis, Standing, State};
 
 use crate::board::{Board, Position, ROOT};
@@ -25,11 +25,6 @@ impl Moves<'_> {
             record.standing = Standing::Owed;
         }
         self.board.update(position, |card| card.station = station.clone());
-        self.take_up(position);
-    }
-
-    /// Gives the card's present visit a full allowance of attempts.
-    fn take_up(&mut self, position: Position) {
         let joins = self.flow.station(&self.board.card(position).station).is_some_and(|at| at.fan_in.is_some());
         let state = if joins { State::AwaitingChildren } else { State::Ready };
         self.board
@@ -72,13 +67,14 @@ impl Moves<'_> {
     /// Returns whether the card went on past the station.
     pub fn finish(&mut self, position: Position, station: &Station, product: Product) -> bool {
         let record = self.board.record_mut(position, &station.id);
-        let (rejects, findings) = (record.rejects, product.rejection.clone().unwrap_or_default());
-        let repeated = !findings.is_empty() && findings == record.findings;
+        let (rejects, findings) = (record.rejects, product.verdict.findings.clone());
+        // A person may well have to say the same thing twice.
+        let repeated = matches!(station.work, Work::Critic(_)) && !findings.is_empty() && findings == record.findings;
         record.visit_open = false;
         if !product.reused {
             record.findings = findings.clone();
         }
-        let result = if product.rejection.is_some() { VisitResult::Rejected } else { VisitResult::Passed };
+        let result = if product.verdict.rejects { VisitResult::Rejected } else { VisitResult::Passed };
         let kind = if product.reused { "reused".to_owned() } else { result.to_string() };
         let detail =
             if findings.is_empty() { format!("stamp {}", product.checkpoint.stamp()) } else { findings.join("; ") };
@@ -96,7 +92,9 @@ impl Moves<'_> {
             (Some((to, _)), _) if result == VisitResult::Passed || to == station.onward() => {
                 return self.pass(position, station, product);
             }
-            (to, _) => self.go(position, to.map_or(&Target::Hold, |edge| edge.0), || format!("rework_cap: {detail}")),
+            (to, _) => self.go(position, to.map_or(&Target::Hold, |edge| edge.0), || {
+                format!("{}: {detail}", if station.rework_target().is_some() { "rework_cap" } else { "rejected" })
+            }),
         }
         false
     }
@@ -164,6 +162,12 @@ impl Moves<'_> {
         let attempts = self.board.card(position).attempt + 1;
         let reason = match (setback, station.effectful) {
             (Setback::Blocked(reason), _) => return self.stop(position, State::Held, reason),
+            (Setback::Declined(reason), _) => {
+                self.board.record_mut(position, &station.id).visit_open = false;
+                return self.stop(position, State::Scrapped, reason);
+            }
+            // The pass has put the question.
+            (Setback::Asks(..), _) => return,
             (Setback::Unknown(reason), true) => {
                 return self.stop(position, State::Held, format!("{EFFECT_UNKNOWN}: {reason}"));
             }
@@ -238,7 +242,7 @@ impl Moves<'_> {
             }
             _ => {
                 (entry.standing, entry.findings) = (Standing::Owed, Vec::new());
-                self.take_up(position);
+                self.arrive(position, &id);
             }
         }
     }

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use conduit_flow::{Flow, StationId, Work, sha256_hex};
-use conduit_store::{Card, Claim, IntentState, Millis, Outcome, Request, Run, Standing, State, Tx, millis};
+use conduit_flow::{Flow, Purpose, StationId, Work, sha256_hex};
+use conduit_store::{Card, Claim, IntentState, Millis, Outcome, Placement, Request, Run, Standing, State, Tx, millis};
 
-use crate::announce::Announcer;
+use crate::announce::{Announcer, retire_buttons};
+use crate::asks;
 use crate::board::{Board, Position, ROOT};
 use crate::error::{EngineError, Result};
 use crate::moves::Moves;
@@ -49,7 +50,7 @@ impl Pass {
     pub fn open(tx: &Tx, run: Run, flow: Arc<Flow>, slots: u32, now: Millis) -> Result<Self> {
         let board = Board::load(tx, &run)?;
         let driven_since = now - run.driven_ms;
-        let gates = flow.stations.iter().filter(|station| matches!(station.work, Work::Critic(_)));
+        let gates = flow.stations.iter().filter(|station| station.work.judges());
         let gates = gates.map(|station| station.id.clone()).collect();
         let mut pass = Self {
             run,
@@ -67,7 +68,11 @@ impl Pass {
             pass.moves(now).interrupt(position, intent == Some(IntentState::Pending));
         }
         tx.workers_release_all(pass.run.seq)?;
-        pass.take_retry(now);
+        if pass.flow.asks() {
+            tx.run_save(&pass.run)?;
+            pass.expire_asks(tx, now)?;
+        }
+        pass.take_requests(tx, now)?;
         pass.run.pass_open |= !pass.board.card(ROOT).state.is_finished();
         pass.moved = pass.board.save(tx)?;
         tx.run_save(&pass.run)?;
@@ -78,11 +83,13 @@ impl Pass {
         Moves { flow: &self.flow, board: &mut self.board, now }
     }
 
-    fn take_retry(&mut self, now: Millis) {
+    fn take_requests(&mut self, tx: &Tx, now: Millis) -> Result<()> {
         if let Some(request) = self.run.request.take_if(|request| !request.stops()) {
             self.was_retried = true;
             self.moves(now).release_all(request == Request::AssumeDone);
+            retire_buttons(tx, self.run.seq, "Retried.", None, now)?;
         }
+        self.take_answers(tx, now)
     }
 
     fn idempotency_key(&self, card: &Card) -> String {
@@ -98,7 +105,7 @@ impl Pass {
         for (slot, report) in reports {
             self.complete(tx, slot, report, now, &mut step)?;
         }
-        self.take_retry(now);
+        self.take_requests(tx, now)?;
         let end = self.plan(tx, now, &mut step)?;
         self.moved |= self.board.save(tx)?;
 
@@ -110,7 +117,8 @@ impl Pass {
         let announcer = Announcer { tx, run: &self.run, flow: &self.flow, now };
         if self.moved {
             step.announced |= announcer.status(&self.board)?;
-            step.announced |= announcer.outcome()?;
+            // A person who has scrapped a pass needs no alert about it.
+            step.announced |= stored.request != Some(Request::Scrap) && announcer.outcome(&self.board)?;
         }
         if has_reports && now - self.driven_since - self.run.driven_ms >= DRIVEN_TIME_STEP_MS {
             self.run.driven_ms = now - self.driven_since;
@@ -144,12 +152,21 @@ impl Pass {
         }
         match report {
             Ok(mut product) => {
-                let message = product.message.take();
-                if let (true, Some(text)) = (self.moves(now).finish(position, station, product), message) {
-                    step.announced |=
-                        Announcer { tx, run: &self.run, flow: &flow, now }.delivery(&place.to_string(), &text)?;
+                let parcels = std::mem::take(&mut product.parcels);
+                if parcels.iter().any(|parcel| parcel.placement == Placement::Unthreaded) {
+                    self.board.note(
+                        now,
+                        "unthreaded",
+                        Some(position),
+                        "the input lacks the field that `thread_from` names",
+                    );
+                }
+                if self.moves(now).finish(position, station, product) {
+                    let announcer = Announcer { tx, run: &self.run, flow: &flow, now };
+                    step.announced |= announcer.hand_over(Purpose::Delivery, &place.to_string(), &parcels)?;
                 }
             }
+            Err(Setback::Asks(question, files)) => step.announced |= self.put(tx, position, *question, &files, now)?,
             Err(setback) => self.moves(now).fail(position, station, setback),
         }
         Ok(())
@@ -172,11 +189,16 @@ impl Pass {
                 Action::EndAll(request) => {
                     let reason = match request {
                         Request::Supersede => "superseded by a newer event",
+                        Request::Scrap => "scrapped on request",
                         Request::Withdraw => "cancelled by an event that matched `cancel_when`",
                         _ => "cancelled on request",
                     };
                     self.moves(now).end_all(reason);
-                    return Ok(Some((Outcome::Cancelled, self.board.card(ROOT).reason.clone())));
+                    asks::withdraw_all(tx, self.run.seq, now)?;
+                    retire_buttons(tx, self.run.seq, "The pass has ended.", None, now)?;
+                    step.announced |= !self.flow.egress.is_empty();
+                    let outcome = if request == Request::Scrap { Outcome::Scrapped } else { Outcome::Cancelled };
+                    return Ok(Some((outcome, self.board.card(ROOT).reason.clone())));
                 }
                 Action::Interrupt => {
                     step.interrupt = true;
@@ -186,9 +208,19 @@ impl Pass {
                     step.wake_at = until;
                     return Ok(None);
                 }
+                Action::LetGo(Outcome::Complete, _) if let Some(reason) = self.undelivered(tx)? => {
+                    self.moves(now).stop(ROOT, State::Escalated, reason);
+                }
                 Action::LetGo(outcome, reason) => return Ok(Some((outcome, reason))),
             }
         }
+    }
+
+    /// A pass is not complete if its result is known not to have arrived.
+    fn undelivered(&self, tx: &Tx) -> Result<Option<String>> {
+        let delivers = self.flow.egress_for(Purpose::Delivery).next().is_some();
+        let message = if delivers { tx.message_undelivered(self.board.key)? } else { None };
+        Ok(message.as_ref().map(crate::control::describe_undelivered))
     }
 
     fn claim(&mut self, tx: &Tx, position: Position, now: Millis, step: &mut Step) -> Result<()> {
@@ -222,6 +254,7 @@ impl Pass {
                 .collect(),
             idempotency_key,
             leftovers: station.fan_in.map(|_| leftovers(&self.flow, self.board.cards())).unwrap_or_default(),
+            ask: if matches!(station.work, Work::Ask(_)) { tx.ask_find(&self.correlation_id(card))? } else { None },
             vouched: card.record().is_some_and(|record| record.standing == Standing::Vouched),
             reusable: stale.and_then(|record| record.checkpoint.clone()),
         });

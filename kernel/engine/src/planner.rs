@@ -79,7 +79,7 @@ fn pull(flow: &Flow, board: &Board, conditions: &Conditions) -> Action {
 /// Only a person's cancel may cut into an effect, or pass over one that nobody has looked at.
 fn stop(flow: &Flow, board: &Board, request: Request) -> Action {
     let guarded = |position: &Position| {
-        request != Request::Cancel && flow.station(&board.card(*position).station).is_some_and(|at| at.effectful)
+        request < Request::Scrap && flow.station(&board.card(*position).station).is_some_and(|at| at.effectful)
     };
     if board.working.iter().any(guarded) {
         Action::Wait(None)
@@ -97,7 +97,12 @@ fn stop(flow: &Flow, board: &Board, request: Request) -> Action {
 /// Nothing is running or ready, so no amount of waiting would change anything.
 fn at_rest(flow: &Flow, board: &Board) -> Action {
     // A card that is held for a scrapped dependency is a consequence, so the others come first.
-    if let Some(card) = board.held.iter().map(|card| board.card(*card)).min_by_key(|card| card.state != State::Held) {
+    if let Some(card) = board
+        .held
+        .iter()
+        .map(|card| board.card(*card))
+        .min_by_key(|card| (card.state != State::Held, card.state == State::Asking))
+    {
         return Action::LetGo(Outcome::Held, Some(describe(card)));
     }
     let root = board.card(ROOT);

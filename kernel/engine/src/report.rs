@@ -1,10 +1,11 @@
 //! A run as people and scripts see it.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 
 use conduit_flow::{FlowName, StationId};
 use conduit_store::{
-    Card, CardId, Home, Millis, Outcome, PassKey, ProcessLock, Run, RunId, SendState, State, StoreError, Tx,
+    Ask, Card, CardId, Home, Millis, Outcome, PassKey, ProcessLock, Run, RunId, SendState, State, StoreError, Tx,
 };
 use serde::Serialize;
 
@@ -31,8 +32,8 @@ pub struct Detail {
     #[serde(flatten)]
     pub summary: Summary,
     pub cards: Vec<CardView>,
-    /// No station kind asks a question yet.
-    pub asks: [(); 0],
+    /// Those that are open.
+    pub asks: Vec<AskView>,
     /// Those that have not been delivered.
     pub messages: Vec<MessageView>,
 }
@@ -51,6 +52,14 @@ pub struct CardView {
 }
 
 #[derive(Serialize)]
+pub struct AskView {
+    pub correlation_id: String,
+    pub question: String,
+    pub options: Vec<String>,
+    pub expires_at: Option<Millis>,
+}
+
+#[derive(Serialize)]
 pub struct MessageView {
     pub purpose: String,
     pub target: String,
@@ -65,6 +74,8 @@ pub fn summary(home: &Home, run: Run, reread: impl FnOnce() -> Result<Run, Store
     let run = if vanished { reread()? } else { run };
     let (outcome, reason) = if vanished && run.fence == fence && run.lease_until.is_some() {
         (Some(Outcome::Halted), Some("its kernel ended before the pass did".to_owned()))
+    } else if run.pass_open && run.outcome == Some(Outcome::Complete) && run.due_at.is_none() {
+        (Some(Outcome::Held), Some("a result was not delivered".to_owned()))
     } else {
         (run.outcome.filter(|_| run.due_at.is_none() && run.lease_until.is_none()), run.reason)
     };
@@ -84,9 +95,12 @@ pub fn summary(home: &Home, run: Run, reread: impl FnOnce() -> Result<Run, Store
 }
 
 pub fn detail(tx: &Tx, run: &Run, summary: Summary) -> Result<Detail, StoreError> {
+    let open = tx.asks_open(run.seq)?;
+    let escalated: HashSet<(u32, u32)> =
+        open.iter().filter(|it| it.is_escalated).map(|it| (it.pass.number, it.card)).collect();
     let view = |pass, card: Card| CardView {
         pass,
-        lane: card.lane().to_owned(),
+        lane: if escalated.contains(&(pass, card.position)) { "hold" } else { card.lane() }.to_owned(),
         status: match card.status() {
             State::Working if summary.pid.is_none() => "interrupted".to_owned(),
             status => status.to_string(),
@@ -111,5 +125,11 @@ pub fn detail(tx: &Tx, run: &Run, summary: Summary) -> Result<Detail, StoreError
             error: it.error,
         })
         .collect();
-    Ok(Detail { summary, cards, asks: [], messages })
+    let ask = |ask: Ask| AskView {
+        options: crate::asks::options(&ask),
+        correlation_id: ask.correlation_id,
+        question: ask.question.text,
+        expires_at: ask.expires_at,
+    };
+    Ok(Detail { summary, cards, asks: open.into_iter().map(ask).collect(), messages })
 }

@@ -9,7 +9,7 @@ use conduit_store::{Assignment, Checkpoint, Home, Millis, Outcome, Request, RunI
 use crate::attach::{Attacher, Attachment, Compiled, Launch, Start};
 use crate::error::{EngineError, Result};
 use crate::pass::Pass;
-use crate::visit::{Product, Report, Setback, Visit};
+use crate::visit::{Product, Report, Setback, Verdict, Visit};
 
 const SEEDS: u64 = 150;
 const TICKS_MAX: u32 = 2_000;
@@ -72,8 +72,11 @@ impl World {
             _ => Ok(Product {
                 checkpoint: Checkpoint::default(),
                 reused: false,
-                rejection: (luck < 5 && station.rework_target().is_some()).then(|| vec![format!("flaw {luck}")]),
-                message: None,
+                verdict: match station.rework_target() {
+                    Some(_) if luck < 5 => Verdict { rejects: true, findings: vec![format!("flaw {luck}")] },
+                    _ => Verdict::PASS,
+                },
+                parcels: Vec::new(),
                 children: station.fan_out.as_ref().map(|_| Ok((0..self.random.u32(0..6)).map(child).collect())),
             }),
         }
@@ -88,7 +91,7 @@ impl World {
         let succeeded: Vec<String> = ended
             .iter()
             .zip(&reports)
-            .filter(|(_, (_, it))| it.as_ref().is_ok_and(|it| it.rejection.is_none()))
+            .filter(|(_, (_, it))| it.as_ref().is_ok_and(|it| !it.verdict.rejects))
             .map(|(it, _)| it.idempotency_key.clone())
             .collect();
 

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use conduit_flow::StationId;
-use conduit_store::{Assignment, CardId, Checkpoint};
+use conduit_store::{Ask, Assignment, Body, CardId, Checkpoint, Question};
 
 /// One attempt at one visit of a card to a station.
 #[derive(Debug)]
@@ -20,6 +20,8 @@ pub(crate) struct Visit {
     pub idempotency_key: String,
     /// From an earlier visit; good if nothing that it depends on has changed.
     pub reusable: Option<Checkpoint>,
+    /// What this visit has asked so far.
+    pub ask: Option<Ask>,
     /// A person has said that its effect has happened.
     pub vouched: bool,
     /// Outputs of children that did not make them, which a join must not take for results.
@@ -34,18 +36,31 @@ pub(crate) enum Setback {
     Unknown(String),
     /// Trying again would not help.
     Blocked(String),
+    /// It came to nothing, and that is final.
+    Declined(String),
+    /// It cannot go on without an answer. The files go with the question.
+    Asks(Box<Question>, Vec<Body>),
     /// The driver stopped it.
     Interrupted,
+}
+
+#[derive(Debug)]
+pub(crate) struct Verdict {
+    pub rejects: bool,
+    pub findings: Vec<String>,
+}
+
+impl Verdict {
+    pub const PASS: Self = Self { rejects: false, findings: Vec::new() };
 }
 
 #[derive(Debug)]
 pub(crate) struct Product {
     pub checkpoint: Checkpoint,
     pub reused: bool,
-    /// A critic's findings, if it rejected.
-    pub rejection: Option<Vec<String>>,
+    pub verdict: Verdict,
     /// To deliver, if the card goes on.
-    pub message: Option<String>,
+    pub parcels: Vec<Body>,
     /// To start if the card goes on, or why they cannot be.
     pub children: Option<Result<Vec<(CardId, Assignment)>, String>>,
 }

@@ -5,16 +5,20 @@ use std::fmt::{self, Write};
 
 use serde_json::json;
 
+use crate::conversation::{CHAT_FIELDS, Chat};
 use crate::json::{self, Document, JsonPath};
+
+/// What a chat binding uses unless it names a variable.
+pub const APP_TOKEN_VARIABLE: &str = "SLACK_APP_TOKEN";
+pub const SIGNING_SECRET_VARIABLE: &str = "SLACK_SIGNING_SECRET";
 
 /// Also the bound on an event id.
 pub const KEY_PART_CHARS_MAX: usize = 512;
 
 #[derive(Debug)]
 pub struct Binding {
-    pub route: String,
-    /// The signature scheme, which only its adapter interprets.
-    pub scheme: String,
+    pub entry: Entry,
+    /// The variable that holds what authenticates its events.
     pub secret_env: String,
     pub event_id: EventIdRule,
     pub when: Vec<Condition>,
@@ -25,6 +29,16 @@ pub struct Binding {
     pub run_key: Vec<Vec<Selector>>,
     pub max_passes: Option<u32>,
     pub on_new_event: OnNewEvent,
+}
+
+#[derive(Debug)]
+pub enum Entry {
+    /// Only its adapter interprets the signature `scheme`.
+    Webhook {
+        route: String,
+        scheme: String,
+    },
+    Chat(Chat),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -132,6 +146,14 @@ impl Condition {
 }
 
 impl Binding {
+    pub fn route(&self) -> Option<&str> {
+        if let Entry::Webhook { route, .. } = &self.entry { Some(route) } else { None }
+    }
+
+    pub fn chat(&self) -> Option<&Chat> {
+        if let Entry::Chat(chat) = &self.entry { Some(chat) } else { None }
+    }
+
     pub fn cancels(&self, event: &Event) -> bool {
         !self.cancel_when.is_empty() && self.cancel_when.iter().all(|condition| condition.holds(event))
     }
@@ -156,6 +178,17 @@ impl Binding {
 
     /// What the run receives: a JSON object, as text.
     pub fn substrate(&self, event: &Event, source: &str, event_id: &str) -> String {
+        let mut text = self.projection(event, source, event_id);
+        let is_taken = |name: &&str| self.substrate.iter().flatten().any(|(field, _)| field == name);
+        for name in CHAT_FIELDS.into_iter().filter(|name| self.chat().is_some() && !is_taken(name)) {
+            text.pop();
+            let (comma, value) = (if text.len() > 1 { "," } else { "" }, event.body.get(&[name.to_owned()]));
+            let _ = write!(text, r#"{comma}"{name}":{}}}"#, value.unwrap_or("null"));
+        }
+        text
+    }
+
+    fn projection(&self, event: &Event, source: &str, event_id: &str) -> String {
         let Some(fields) = &self.substrate else { return event.envelope(source, event_id, event.body.text()) };
         let bodiless = event.envelope(source, event_id, "null");
         let mut text = String::from("{");

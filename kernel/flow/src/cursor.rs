@@ -193,6 +193,11 @@ impl<'a> Fields<'a> {
         Some(self.at.under(entry)).filter(|cursor| !cursor.is_null())
     }
 
+    /// The key is there, with no value.
+    pub fn is_blank(self, key: &str) -> bool {
+        self.entries.iter().any(|entry| entry.key == key) && self.get(key).is_none()
+    }
+
     pub fn require(self, key: &str) -> Option<Cursor<'a>> {
         self.get(key).or_else(|| {
             self.at.fail(Code::MissingKey, format!("`{key}` is missing"), format!("add `{key}:` with a value"))

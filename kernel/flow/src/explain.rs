@@ -2,7 +2,8 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use crate::binding::{Binding, OnNewEvent};
+use crate::binding::{Binding, Entry, OnNewEvent};
+use crate::conversation::Trigger;
 use crate::model::{Artifact, Cwd, Edge, FanIn, Flow, Station, Target, VisitResult, Work, WorkspaceMode};
 
 pub struct Outline<'a>(pub &'a Flow);
@@ -44,16 +45,51 @@ impl Display for Outline<'_> {
         flow.ingress.iter().try_for_each(|binding| outline_binding(f, binding))?;
         flow.stations.iter().try_for_each(|station| outline_station(f, station))?;
         for egress in &flow.egress {
-            writeln!(f, "\n{} {}", egress.address.kind, egress.address.target)?;
+            writeln!(
+                f,
+                "\n{} {}",
+                egress.address.kind,
+                Some(egress.address.target.as_str()).filter(|it| !it.is_empty()).unwrap_or("where it was started")
+            )?;
+            row(
+                f,
+                "asks expire",
+                joined(egress.timeout.map(|it| format!("after {:?}: {:?}", it.after, it.action)), ""),
+            )?;
             row(f, "uses", joined(&egress.uses, ", "))?;
         }
         Ok(())
     }
 }
 
+fn entry_label(binding: &Binding) -> String {
+    let Some(chat) = binding.chat() else { return binding.route().unwrap_or_default().to_owned() };
+    let what = match &chat.trigger {
+        Trigger::Message => "message".to_owned(),
+        Trigger::Mention => "mention".to_owned(),
+        Trigger::Reaction(name) => format!("reaction {}", name.as_deref().unwrap_or("of any kind")),
+        Trigger::Command(name) => format!("command {}", name.as_deref().unwrap_or("of any name")),
+    };
+    let places =
+        joined(chat.channel.as_deref().into_iter().chain(chat.direct_messages.then_some("direct messages")), " and ");
+    format!("slack {what} in {}", if places.is_empty() { "any channel" } else { &places })
+}
+
 fn outline_binding(f: &mut Formatter, binding: &Binding) -> fmt::Result {
-    writeln!(f, "\nwebhook {}", binding.route)?;
-    row(f, "signed", format_args!("{}, with ${}", binding.scheme, binding.secret_env))?;
+    match &binding.entry {
+        Entry::Webhook { route, scheme } => {
+            writeln!(f, "\nwebhook {route}")?;
+            row(f, "signed", format_args!("{scheme}, with ${}", binding.secret_env))?;
+        }
+        Entry::Chat(chat) => {
+            writeln!(f, "\n{}", entry_label(binding))?;
+            let transport = if chat.by_socket { "Socket Mode" } else { "the Events API" };
+            row(f, "through", format_args!("{transport}, with ${}", binding.secret_env))?;
+            row(f, "started by", joined(&chat.allow_users, ", "))?;
+            let kinds = |kinds: &Vec<String>| if kinds.is_empty() { "any".to_owned() } else { kinds.join(" or ") };
+            row(f, "needs files", joined(chat.require_files.as_ref().map(kinds), ""))?;
+        }
+    }
     row(f, "when", joined(&binding.when, " and "))?;
     row(f, "cancel when", joined(&binding.cancel_when, " and "))?;
     row(f, "run key", joined(binding.run_key.iter().map(|part| joined(part, " or ")), ", "))?;
@@ -74,6 +110,13 @@ fn outline_station(f: &mut Formatter, station: &Station) -> fmt::Result {
         row(f, "in", joined(cwd, ""))?;
         row(f, "env", joined(command.env.keys(), ", "))?;
         row(f, "limits", format_args!("{:?}{}", command.timeout, if command.network { "" } else { ", no network" }))?;
+    } else if let Work::Ask(ask) = &station.work {
+        row(
+            f,
+            "asks",
+            ask.candidates.as_ref().map_or("for approval".to_owned(), |file| format!("for a pick from {}", file.path)),
+        )?;
+        row(f, "approvers", joined(&ask.approvers, ", "))?;
     } else {
         row(f, "renders", "a template")?;
     }
@@ -86,7 +129,8 @@ fn outline_station(f: &mut Formatter, station: &Station) -> fmt::Result {
     row(f, "joins", joined(join, ""))?;
     row(f, "reads", paths(&station.inputs))?;
     row(f, "writes", paths(&station.outputs))?;
-    row(f, "posts", paths(station.message.as_slice()))?;
+    row(f, "posts", paths(station.deliver.message.as_slice()))?;
+    row(f, "uploads", paths(&station.deliver.files))?;
     row(f, "children at", joined(station.fan_out.as_ref().map(|fan_out| &fan_out.child_entry), ""))?;
     let mut routes: Vec<_> =
         station.edges.iter().map(|edge| format!("{} → {}", edge_label(edge), edge.to.as_str())).collect();
@@ -109,11 +153,11 @@ impl Display for Mermaid<'_> {
         };
         writeln!(f, "flowchart TD")?;
         for (index, binding) in flow.ingress.iter().enumerate() {
-            writeln!(f, "    in{index}[/\"{}\"/] --> s0", label(&binding.route))?;
+            writeln!(f, "    in{index}[/\"{}\"/] --> s0", label(&entry_label(binding)))?;
         }
         for (index, station) in flow.stations.iter().enumerate() {
             let (open, close) = match station.work {
-                Work::Critic(_) => ("{", "}"),
+                Work::Critic(_) | Work::Ask(_) => ("{", "}"),
                 _ if station.effectful => ("[[", "]]"),
                 _ => ("[", "]"),
             };

@@ -3,6 +3,7 @@
 //! Nothing here runs anything, and nothing after the loader sees YAML.
 
 mod binding;
+mod conversation;
 mod cursor;
 pub mod explain;
 pub mod json;
@@ -16,6 +17,7 @@ mod template;
 mod yaml;
 
 pub use binding::*;
+pub use conversation::*;
 pub use load::{Vendors, load, restore};
 pub use manifest::{Manifest, is_manifest};
 pub use model::*;

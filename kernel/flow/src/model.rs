@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use crate::binding::Binding;
+use crate::conversation::{Ask, Delivery, HoldTimeout};
 use crate::names::{FlowName, RelPath, StationId};
 use crate::source::Source;
 use crate::template::Template;
@@ -62,7 +63,17 @@ impl Flow {
 
     /// Where the run's input is written.
     pub fn input_path(&self) -> Option<&RelPath> {
-        self.entry().inputs.first().map(|input| &input.path)
+        self.entry().inputs.first().filter(|_| self.entry().lists_inputs).map(|input| &input.path)
+    }
+
+    /// That of the entry which asks, or else the first that is set.
+    pub fn hold_timeout(&self) -> Option<HoldTimeout> {
+        let asking = self.egress.iter().filter(|egress| egress.uses.contains(&Purpose::Hitl));
+        asking.chain(&self.egress).find_map(|egress| egress.timeout)
+    }
+
+    pub fn asks(&self) -> bool {
+        self.stations.iter().any(|station| matches!(station.work, Work::Ask(_)))
     }
 
     pub fn egress_for(&self, purpose: Purpose) -> impl Iterator<Item = &Address> {
@@ -120,13 +131,15 @@ pub struct Station {
     pub wip: u32,
     pub effectful: bool,
     pub inputs: Vec<Artifact>,
+    /// Otherwise `inputs` holds only what its check shows.
+    pub(crate) lists_inputs: bool,
     pub outputs: Vec<Artifact>,
     /// Tried in order. A result that no edge takes holds the card.
     pub edges: Vec<Edge>,
     pub fan_out: Option<FanOut>,
     pub fan_in: Option<FanIn>,
-    /// A text file to post once the station has passed.
-    pub message: Option<Artifact>,
+    /// What to hand over once the station has passed.
+    pub deliver: Delivery,
 }
 
 impl Station {
@@ -161,14 +174,20 @@ pub enum Work {
     /// A command whose standard output is a verdict.
     Critic(Command),
     Template(Template),
+    Ask(Ask),
 }
 
 impl Work {
     pub fn command(&self) -> Option<&Command> {
         match self {
             Work::Command(command) | Work::Critic(command) => Some(command),
-            Work::Template(_) => None,
+            Work::Template(_) | Work::Ask(_) => None,
         }
+    }
+
+    /// Whether it can leave findings on a card.
+    pub fn judges(&self) -> bool {
+        matches!(self, Work::Critic(_) | Work::Ask(_))
     }
 }
 
@@ -257,12 +276,14 @@ pub enum FanIn {
 pub struct Egress {
     pub address: Address,
     pub uses: Vec<Purpose>,
+    pub timeout: Option<HoldTimeout>,
 }
 
 /// Where messages go. Only the adapter for that kind of channel interprets it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, serde::Deserialize)]
 pub struct Address {
     pub kind: String,
+    /// Empty for the conversation that started the run.
     pub target: String,
 }
 

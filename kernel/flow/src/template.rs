@@ -2,6 +2,9 @@
 
 use std::io::Write;
 
+use crate::model::Artifact;
+use crate::names::RelPath;
+
 /// Text that is known to parse.
 #[derive(Debug, serde::Serialize)]
 pub struct Template(String);
@@ -15,8 +18,22 @@ fn describe(error: impl ToString) -> String {
 }
 
 impl Template {
-    pub(crate) fn parse(text: &str) -> Result<Self, String> {
-        compile(text).map(|_| Self(text.to_owned())).map_err(describe)
+    /// `{{ work/notes.txt }}` is no Liquid, so where it names one of `inputs` it becomes a lookup in `files`.
+    pub(crate) fn parse(text: &str, inputs: &[Artifact]) -> Result<Self, String> {
+        let lookup = |piece: &str| {
+            let (name, rest) = piece.split_once("}}").filter(|(name, _)| name.contains(['.', '/']))?;
+            let input = inputs.iter().find(|input| input.path.as_path().ends_with(name.trim()))?;
+            Some(format!(" {} }}}}{rest}", Self::file_lookup(&input.path)))
+        };
+        let pieces = text.split("{{").enumerate();
+        let pieces: Vec<String> =
+            pieces.map(|(index, piece)| lookup(piece).filter(|_| index > 0).unwrap_or(piece.to_owned())).collect();
+        let text = pieces.join("{{");
+        compile(&text).map(|_| Self(text)).map_err(describe)
+    }
+
+    pub fn file_lookup(path: &RelPath) -> String {
+        format!("files[\"{path}\"]")
     }
 
     pub fn mentions(&self, word: &str) -> bool {

@@ -17,6 +17,7 @@ CREATE TABLE runs (
     run_key TEXT,
     in_place_root TEXT,
     workspace TEXT,
+    origin TEXT,
     created_at BIGINT NOT NULL,
     passes INTEGER NOT NULL DEFAULT 0,
     pass_open BOOLEAN NOT NULL DEFAULT FALSE,
@@ -47,6 +48,7 @@ CREATE INDEX ingress_events_waiting ON ingress_events (run) WHERE waiting;
 
 CREATE TABLE event_payloads (
     event INTEGER PRIMARY KEY,
+    chat TEXT,
     substrate BLOB NOT NULL
 );
 
@@ -125,12 +127,16 @@ CREATE TABLE intents (
 CREATE TABLE outbox (
     seq INTEGER PRIMARY KEY,
     run BIGINT NOT NULL,
+    pass INTEGER NOT NULL,
     name TEXT NOT NULL,
     channel_kind TEXT NOT NULL,
     target TEXT NOT NULL,
+    lane TEXT NOT NULL,
+    origin TEXT NOT NULL,
     purpose TEXT NOT NULL,
     marker TEXT NOT NULL,
     body TEXT NOT NULL,
+    ask TEXT,
     revision INTEGER NOT NULL DEFAULT 1,
     state TEXT NOT NULL DEFAULT 'pending',
     created_at BIGINT NOT NULL,
@@ -138,15 +144,41 @@ CREATE TABLE outbox (
     claims INTEGER NOT NULL DEFAULT 0,
     setbacks INTEGER NOT NULL DEFAULT 0,
     deadline BIGINT NOT NULL DEFAULT 0,
+    thread TEXT,
     posted TEXT,
+    progress TEXT NOT NULL DEFAULT '{}',
     error TEXT,
     UNIQUE (run, name, channel_kind, target)
 );
 CREATE INDEX outbox_unsent ON outbox (next_at) WHERE next_at IS NOT NULL;
+CREATE INDEX outbox_urgent ON outbox (next_at) WHERE next_at IS NOT NULL AND purpose <> 'status';
+CREATE INDEX outbox_threads ON outbox (thread) WHERE thread IS NOT NULL;
+CREATE INDEX outbox_asks ON outbox (ask) WHERE ask IS NOT NULL;
+CREATE INDEX outbox_posted_asks ON outbox (posted) WHERE ask IS NOT NULL;
 
-CREATE TABLE channel_pauses (
-    channel_kind TEXT NOT NULL,
-    target TEXT NOT NULL,
-    resume_at BIGINT NOT NULL,
-    PRIMARY KEY (channel_kind, target)
+CREATE TABLE asks (
+    seq INTEGER PRIMARY KEY,
+    correlation_id TEXT NOT NULL UNIQUE,
+    token TEXT NOT NULL UNIQUE,
+    run BIGINT NOT NULL,
+    pass INTEGER NOT NULL,
+    card INTEGER NOT NULL,
+    question TEXT NOT NULL,
+    expires_at BIGINT,
+    escalated BOOLEAN NOT NULL,
+    resolution TEXT NOT NULL,
+    resolved_at BIGINT,
+    live BOOLEAN NOT NULL
+);
+CREATE INDEX asks_live ON asks (run, resolved_at) WHERE live;
+CREATE INDEX asks_expiring ON asks (expires_at) WHERE expires_at IS NOT NULL;
+
+CREATE TABLE handled_replies (
+    reply TEXT PRIMARY KEY,
+    handled_at BIGINT NOT NULL
+);
+
+CREATE TABLE chat_facts (
+    name TEXT PRIMARY KEY,
+    value TEXT NOT NULL
 );

@@ -26,6 +26,8 @@ pub enum State {
     AwaitingChildren,
     /// Paused at its station.
     Held,
+    /// Paused at its station until its question is settled.
+    Asking,
     /// Moved to the `hold` lane.
     Escalated,
     Complete,
@@ -140,12 +142,14 @@ impl Card {
             State::Escalated => "hold",
             State::Complete => "done",
             State::Scrapped => "scrap",
-            State::Ready | State::Working | State::AwaitingChildren | State::Held => self.station.as_str(),
+            State::Ready | State::Working | State::AwaitingChildren | State::Held | State::Asking => {
+                self.station.as_str()
+            }
         }
     }
 
     pub fn status(&self) -> State {
-        if self.state == State::Escalated { State::Held } else { self.state }
+        if matches!(self.state, State::Escalated | State::Asking) { State::Held } else { self.state }
     }
 
     /// At its present station.

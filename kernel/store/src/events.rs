@@ -4,9 +4,10 @@ use conduit_flow::FlowName;
 use rusqlite::{Row, params};
 
 use crate::Millis;
-use crate::columns::{Columns, Packed};
+use crate::columns::{Columns, Packed, to_json};
 use crate::database::{Result, StoreError, Tx};
 use crate::ids::{EventId, RunId};
+use crate::message::{Attachment, Origin};
 use crate::runs::RunSeq;
 
 #[derive(
@@ -41,6 +42,14 @@ pub struct NewEvent {
     pub id: EventId,
     pub received_at: Millis,
     pub substrate: Packed,
+    pub chat: Option<ChatContext>,
+}
+
+/// What the listener knows of an event from a chat. Kept apart from the substrate, which a sender could forge.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+pub struct ChatContext {
+    pub origin: Origin,
+    pub attachments: Vec<Attachment>,
 }
 
 #[derive(Debug, serde::Serialize)]
@@ -88,7 +97,8 @@ impl Tx<'_> {
              VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)",
             params![event.flow.as_str(), event.id.as_str(), run.0, event.received_at, name, state.waits(), error],
         )?;
-        self.change("INSERT INTO event_payloads VALUES (?1, ?2)", params![seq, event.substrate.0]).map(drop)
+        let chat = event.chat.as_ref().map(to_json).transpose()?;
+        self.change("INSERT INTO event_payloads VALUES (?1, ?2, ?3)", params![seq, chat, event.substrate.0]).map(drop)
     }
 
     pub fn event_find(&self, flow: &FlowName, id: &EventId) -> Result<Option<EventRow>> {
@@ -100,8 +110,17 @@ impl Tx<'_> {
         self.all(select_events!("WHERE e.event_id = ?1 ORDER BY e.seq"), [id.as_str()], read_event)
     }
 
-    pub fn event_payload(&self, event: &EventRow) -> Result<Packed> {
-        self.one("SELECT substrate FROM event_payloads WHERE event = ?1", [event.seq], |row| row.get(0).map(Packed))
+    /// The event as it arrived.
+    pub fn event_copy(&self, event: &EventRow) -> Result<NewEvent> {
+        let sql = "SELECT substrate, chat FROM event_payloads WHERE event = ?1";
+        let (substrate, chat) = self.one(sql, [event.seq], |row| Ok((Packed(row.get(0)?), row.json(1)?)))?;
+        Ok(NewEvent {
+            flow: event.flow.clone(),
+            id: event.event_id.clone(),
+            received_at: event.received_at,
+            substrate,
+            chat,
+        })
     }
 
     pub fn event_mark(&self, event: &EventRow, state: SpawnState) -> Result<()> {

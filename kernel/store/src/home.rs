@@ -83,6 +83,11 @@ impl RunDir {
         self.0.join("inbox")
     }
 
+    /// Copies of the files that are owed to a channel.
+    pub fn outgoing(&self) -> PathBuf {
+        self.0.join("outgoing")
+    }
+
     pub fn logs(&self) -> PathBuf {
         self.0.join("logs")
     }

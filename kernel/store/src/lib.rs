@@ -2,7 +2,9 @@
 //!
 //! All SQL is here, behind whole operations on [`Tx`].
 
+mod asks;
 mod cards;
+mod chat;
 mod columns;
 mod database;
 mod events;
@@ -11,20 +13,23 @@ mod home;
 mod ids;
 mod journal;
 mod lock;
+mod message;
 mod outbox;
 mod passes;
 mod runs;
 
+pub use asks::{Ask, Candidate, Choice, Question, Resolution};
 pub use cards::{Assignment, Card, Checkpoint, Claim, IntentState, Record, Standing, State};
 pub use columns::Packed;
 pub use database::{Store, StoreError, Tx};
-pub use events::{EventRow, NewEvent, SpawnState};
+pub use events::{ChatContext, EventRow, NewEvent, SpawnState};
 pub use flows::{ServedFlow, SourceHash};
 pub use home::{Home, RunDir};
 pub use ids::{CardId, EventId, RunId};
 pub use journal::{Entry, Journal};
 pub use lock::ProcessLock;
-pub use outbox::{Message, NewMessage, Posted, SendState};
+pub use message::{Attachment, Body, Button, Origin, OutgoingFile, Placement};
+pub use outbox::{Message, NewMessage, Posted, Progress, SendState};
 pub use passes::{CoveredEvent, PassKey, PassRow};
 pub use runs::{Fence, NewRun, Outcome, Request, Run, RunSeq};
 

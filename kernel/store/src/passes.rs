@@ -5,7 +5,7 @@ use rusqlite::{Row, params};
 use crate::Millis;
 use crate::columns::{Columns, Packed};
 use crate::database::{Result, StoreError, Tx};
-use crate::events::SpawnState;
+use crate::events::{ChatContext, SpawnState};
 use crate::flows::SourceHash;
 use crate::ids::EventId;
 use crate::runs::{Outcome, RunSeq};
@@ -124,6 +124,13 @@ impl Tx<'_> {
             )?;
         }
         Ok(())
+    }
+
+    /// Of those of the pass's events that came from a chat, oldest first.
+    pub fn pass_chat_contexts(&self, pass: PassKey) -> Result<Vec<ChatContext>> {
+        let sql = "SELECT p.chat FROM run_pass_events c JOIN event_payloads p ON p.event = c.event
+                   WHERE c.run = ?1 AND c.pass = ?2 AND p.chat IS NOT NULL ORDER BY c.position";
+        self.all(sql, params![pass.run.0, pass.number], |row| row.json(0))
     }
 
     pub fn pass_covering(&self, run: RunSeq, event: &EventId) -> Result<Option<u32>> {

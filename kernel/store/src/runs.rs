@@ -9,6 +9,7 @@ use crate::Millis;
 use crate::columns::{Columns, to_json};
 use crate::database::{Result, StoreError, Tx};
 use crate::ids::RunId;
+use crate::message::Origin;
 use crate::passes::PassKey;
 
 /// A run's number in this store. Rows refer to it because, unlike the id, it keeps their indexes in arrival order.
@@ -56,12 +57,14 @@ pub enum Request {
     AssumeDone,
     /// Stop, because an event matched `cancel_when`.
     Withdraw,
+    /// Give up on a held pass.
+    Scrap,
     Cancel,
 }
 
 impl Request {
     pub fn stops(self) -> bool {
-        matches!(self, Request::Supersede | Request::Withdraw | Request::Cancel)
+        matches!(self, Request::Supersede | Request::Withdraw | Request::Scrap | Request::Cancel)
     }
 }
 
@@ -75,6 +78,8 @@ pub struct Run {
     pub run_key: Option<Vec<String>>,
     pub in_place_root: Option<PathBuf>,
     pub workspace: Option<PathBuf>,
+    /// Where the latest pass was asked for, if that was in a chat.
+    pub origin: Option<Origin>,
     pub created_at: Millis,
     pub passes: u32,
     /// The latest pass has not concluded.
@@ -98,6 +103,7 @@ pub struct NewRun<'a> {
     pub flow: &'a FlowName,
     pub run_key: Option<&'a [String]>,
     pub in_place_root: Option<&'a Path>,
+    pub origin: Option<&'a Origin>,
     /// A managed run is due at once.
     pub managed: bool,
     pub now: Millis,
@@ -107,7 +113,7 @@ macro_rules! select_runs {
     ($rest:literal) => {
         concat!(
             "SELECT seq, id, flow, managed, run_key, in_place_root, workspace, created_at, passes, pass_open, driven_ms,
-                    outcome, reason, due_at, fence, lease_until, request, failures FROM runs ",
+                    outcome, reason, due_at, fence, lease_until, request, failures, origin FROM runs ",
             $rest
         )
     };
@@ -133,6 +139,7 @@ fn read_run(row: &Row) -> rusqlite::Result<Run> {
         lease_until: row.get(15)?,
         request: row.parsed_or_null(16)?,
         failures: row.get(17)?,
+        origin: row.json(18)?,
     })
 }
 
@@ -159,8 +166,8 @@ impl Run {
 impl Tx<'_> {
     pub fn run_insert(&self, run: &NewRun) -> Result<RunSeq> {
         self.insert(
-            "INSERT INTO runs (id, flow, managed, run_key, in_place_root, created_at, due_at)
-             VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)",
+            "INSERT INTO runs (id, flow, managed, run_key, in_place_root, created_at, due_at, origin)
+             VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8)",
             params![
                 run.id.as_str(),
                 run.flow.as_str(),
@@ -168,7 +175,8 @@ impl Tx<'_> {
                 run.run_key.as_ref().map(to_json).transpose()?,
                 run.in_place_root.map(Path::to_string_lossy),
                 run.now,
-                run.managed.then_some(run.now)
+                run.managed.then_some(run.now),
+                run.origin.map(to_json).transpose()?
             ],
         )
         .map(RunSeq)
@@ -191,7 +199,8 @@ impl Tx<'_> {
     pub fn run_save(&self, run: &Run) -> Result<()> {
         self.change(
             "UPDATE runs SET managed = ?2, workspace = ?3, passes = ?4, pass_open = ?5, driven_ms = ?6, outcome = ?7,
-                             reason = ?8, due_at = ?9, fence = ?10, lease_until = ?11, request = ?12, failures = ?13
+                             reason = ?8, due_at = ?9, fence = ?10, lease_until = ?11, request = ?12, failures = ?13,
+                             origin = ?14
              WHERE seq = ?1",
             params![
                 run.seq.0,
@@ -206,7 +215,8 @@ impl Tx<'_> {
                 run.fence.0,
                 run.lease_until,
                 run.request.map(|request| request.to_string()),
-                run.failures
+                run.failures,
+                run.origin.as_ref().map(to_json).transpose()?
             ],
         )
         .map(drop)

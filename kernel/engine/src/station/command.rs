@@ -14,7 +14,7 @@ use serde::Deserialize;
 use super::{Workshop, blocked, locate};
 use crate::site::Site;
 use crate::slots::Hands;
-use crate::visit::{Setback, Visit};
+use crate::visit::{Setback, Verdict, Visit};
 
 /// Holds the run's directory, so that its processes can be found if their keeper dies with the kernel.
 pub(crate) const MARKER: &str = "CONDUIT_RUN_MARKER";
@@ -28,7 +28,7 @@ const DENIALS: [&str; 3] = ["permission denied", "eacces", "read-only file syste
 
 #[derive(Deserialize)]
 #[serde(tag = "verdict", rename_all = "snake_case")]
-enum Verdict {
+enum Printed {
     Pass,
     Reject { findings: Vec<String> },
 }
@@ -63,13 +63,8 @@ impl Workshop {
         result.map_err(blocked("save its standard output as", &path))
     }
 
-    /// Returns the findings of a rejection, in an order that lets two verdicts be compared.
-    pub(super) fn run_critic(
-        &self,
-        command: &Command,
-        visit: &Visit,
-        hands: &mut Hands,
-    ) -> Result<Option<Vec<String>>, Setback> {
+    /// Findings are put in an order that lets two verdicts be compared.
+    pub(super) fn run_critic(&self, command: &Command, visit: &Visit, hands: &mut Hands) -> Result<Verdict, Setback> {
         let captured = self.slot_file("stdout", visit);
         let text = match self.execute(command, visit, Some(&captured), hands)? {
             Stdout::Kept => fs::read(&captured).and_then(|bytes| decode_text(&bytes).map(String::from)),
@@ -77,17 +72,17 @@ impl Workshop {
             Stdout::TooLarge => Err(too_large()),
         };
         let problem = match text.and_then(|text| Ok(serde_json::from_str(&text)?)) {
-            Ok(Verdict::Pass) => return Ok(None),
-            Ok(Verdict::Reject { findings }) if findings.is_empty() => "it rejected without findings".to_owned(),
-            Ok(Verdict::Reject { findings })
+            Ok(Printed::Pass) => return Ok(Verdict::PASS),
+            Ok(Printed::Reject { findings }) if findings.is_empty() => "it rejected without findings".to_owned(),
+            Ok(Printed::Reject { findings })
                 if findings.iter().map(|it| it.len() + 1).sum::<usize>() > FINDINGS_BYTES_MAX =>
             {
                 format!("its findings are longer than {} KiB", FINDINGS_BYTES_MAX >> 10)
             }
-            Ok(Verdict::Reject { findings }) => {
+            Ok(Printed::Reject { findings }) => {
                 let mut findings: Vec<String> = findings.iter().map(|finding| self.mask(command, finding)).collect();
                 findings.sort();
-                return Ok(Some(findings));
+                return Ok(Verdict { rejects: true, findings });
             }
             Err(error) => self.mask(command, &error.to_string()).chars().take(200).collect(),
         };

@@ -1,30 +1,31 @@
 //! Carries out one attempt at a station. Every kind of work goes through the same stamp, clearing and checks.
 
+mod ask;
 mod command;
 mod git;
 mod proposal;
 mod setup;
 mod stamp;
 mod template;
+mod transfer;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use conduit_flow::{Artifact, Flow, Station, Work, decode_text};
+use conduit_flow::{Artifact, Flow, Station, VisitResult, Work};
 use conduit_sandbox::Policy;
-use conduit_store::{Assignment, Card, Checkpoint, Run, Standing};
+use conduit_store::{Assignment, Attachment, Card, Checkpoint, Run, Standing};
 
 use crate::environment::Environment;
 use crate::site::Site;
 use crate::slots::Hands;
-use crate::visit::{Product, Report, Setback, Visit};
+use crate::visit::{Product, Report, Setback, Verdict, Visit};
 use crate::workspace::Workspace;
 pub(crate) use command::MARKER;
 pub(crate) use stamp::Scrutiny;
-
-const MESSAGE_BYTES_MAX: usize = 1 << 20;
+pub use transfer::{FILE_BYTES_MAX, Fetcher};
 
 /// What all attempts of one pass share.
 pub(crate) struct Workshop {
@@ -38,6 +39,8 @@ pub(crate) struct Workshop {
     base_env: BTreeMap<String, String>,
     /// The input of the last pass that completed, if a template asks for it.
     previous_input: Option<Vec<u8>>,
+    attachments: Vec<Attachment>,
+    fetcher: Fetcher,
 }
 
 /// For `map_err`: `verb` completes "cannot …".
@@ -70,32 +73,42 @@ impl Workshop {
         let card = &visit.assignment;
         self.space.restore_links().map_err(blocked("link the project into", &self.site.workspace))?;
         self.furnish(card)?;
+        if station.id == self.flow.entry().id {
+            self.fetch_attachments()?;
+        }
         for path in &visit.leftovers {
             self.space.discard(path).map_err(blocked("remove", path))?;
         }
         let stamped = self.stamp(station, card)?;
         if let Some(old) = visit.reusable.as_ref().filter(|old| self.can_reuse(old, &stamped, station, card)) {
-            return self.product(station, card, old.clone(), true, None);
+            return self.product(station, card, old.clone(), true, Verdict::PASS);
         }
         if station.effectful && visit.reusable.is_some() {
-            let reason = "it has already had its effect, but its definition or its files have changed; `retry` repeats the effect, and `retry --assume-done` goes on without";
+            let reason = "it has already had its effect, but its definition or its files have changed; \
+                          `retry` repeats the effect, and `retry --assume-done` goes on without";
             return Err(Setback::Blocked(reason.to_owned()));
         }
 
-        let rejection = if visit.vouched { None } else { self.work(station, visit, hands)? };
+        let verdict = if visit.vouched { Verdict::PASS } else { self.work(station, visit, &stamped, hands)? };
         self.check_outputs(station, card)?;
-        self.product(station, card, self.seal(stamped, station, card)?, false, rejection)
+        self.product(station, card, self.seal(stamped, station, card)?, false, verdict)
     }
 
-    /// Returns a critic's findings, if it rejects.
-    fn work(&self, station: &Station, visit: &Visit, hands: &mut Hands) -> Result<Option<Vec<String>>, Setback> {
+    fn work(
+        &self,
+        station: &Station,
+        visit: &Visit,
+        stamped: &Checkpoint,
+        hands: &mut Hands,
+    ) -> Result<Verdict, Setback> {
         for path in station.outputs.iter().map(|output| locate(output, &visit.assignment)) {
             self.space.clear(&path).map_err(blocked("make way for", &path))?;
         }
         match &station.work {
-            Work::Command(command) => self.run_command(station, command, visit, hands).map(|()| None),
+            Work::Command(command) => self.run_command(station, command, visit, hands).map(|()| Verdict::PASS),
             Work::Critic(command) => self.run_critic(command, visit, hands),
-            Work::Template(template) => self.render(station, template, visit).map(|()| None),
+            Work::Ask(ask) => self.consult(station, ask, visit, stamped.stamp()),
+            Work::Template(template) => self.render(station, template, visit).map(|()| Verdict::PASS),
         }
     }
 
@@ -137,21 +150,16 @@ impl Workshop {
         card: &Assignment,
         checkpoint: Checkpoint,
         reused: bool,
-        rejection: Option<Vec<String>>,
+        verdict: Verdict,
     ) -> Report {
-        // What is reused was delivered when it was made.
-        let message = station.message.as_ref().filter(|_| !reused).map(|message| {
-            let path = locate(message, card);
-            self.space
-                .read(&path, MESSAGE_BYTES_MAX)
-                .and_then(|bytes| decode_text(&bytes).map(String::from))
-                .map_err(blocked("deliver", &path))
-        });
+        // What is reused was delivered when it was made, and what goes back is not ready.
+        let goes_back = verdict.rejects
+            && station.route(VisitResult::Rejected, u32::MAX).is_none_or(|edge| edge.to != *station.onward());
         Ok(Product {
             checkpoint,
             reused,
-            rejection,
-            message: message.transpose()?.filter(|text| !text.trim().is_empty()),
+            parcels: if reused || goes_back { Vec::new() } else { self.parcels(&station.deliver, card)? },
+            verdict,
             children: station.fan_out.as_ref().map(|fan_out| self.read_proposal(&locate(&fan_out.proposal, card))),
         })
     }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use conduit_flow::{Cwd, Flow, Work, WorkspaceMode};
 use conduit_store::{PassKey, Run, Tx};
 
-use super::{MARKER, Workshop, git, leftovers};
+use super::{Fetcher, MARKER, Workshop, git, leftovers};
 use crate::environment::Environment;
 use crate::error::{Result, failed_to};
 use crate::input::{pass_input, write_events};
@@ -20,14 +20,25 @@ const INHERITED: [&str; 4] = ["PATH", "HOME", "LANG", "TZ"];
 const PATH_DEFAULT: &str = "/usr/local/bin:/usr/bin:/bin";
 
 impl Workshop {
-    pub fn new(run: &Run, flow: Arc<Flow>, site: Site, environment: Environment) -> Result<Self> {
+    pub fn new(run: &Run, flow: Arc<Flow>, site: Site, environment: Environment, fetcher: Fetcher) -> Result<Self> {
         let base_env = base_env(run, &flow, &site, &environment);
         if site.mode == WorkspaceMode::Git && !site.workspace.exists() {
             git::clone(&site, &base_env).map_err(failed_to("clone", &site.project_root))?;
         }
         let policy = site.prepare(&flow)?;
         let space = Workspace::new(&site).map_err(failed_to("open", &site.workspace))?;
-        Ok(Self { flow, run: run.clone(), site, space, policy, environment, base_env, previous_input: None })
+        Ok(Self {
+            flow,
+            run: run.clone(),
+            site,
+            space,
+            policy,
+            environment,
+            base_env,
+            previous_input: None,
+            attachments: Vec::new(),
+            fetcher,
+        })
     }
 
     /// Lets a clone catch up with the project.
@@ -41,6 +52,9 @@ impl Workshop {
     pub fn stock(&mut self, tx: &Tx) -> Result<()> {
         let (pass, inbox) = (self.run.latest_pass(), self.site.dir.inbox());
         let input = pass_input(tx, &self.run, pass)?;
+        if self.run.origin.is_some() {
+            self.attachments = tx.pass_chat_contexts(pass)?.into_iter().flat_map(|chat| chat.attachments).collect();
+        }
         let mut cards = Vec::new();
         if self.flow.stations.iter().any(|station| station.fan_out.is_some()) {
             for number in 1..=pass.number {
@@ -76,7 +90,8 @@ impl Workshop {
         let input = self.flow.input_path().map(|path| path.as_path()).zip(input);
         let outputs = self.flow.stations.iter().flat_map(|station| &station.outputs);
         let outputs = outputs.filter(|output| !output.in_card_dir).map(|output| output.path.as_path());
-        for path in outputs.chain(owned).chain(input.map(|(path, _)| path)) {
+        let attached = self.attachments.iter().map(|attachment| attachment.path.as_path());
+        for path in outputs.chain(owned).chain(attached).chain(input.map(|(path, _)| path)) {
             self.space.declare(path)?;
         }
         for command in self.flow.stations.iter().filter_map(|station| station.work.command()) {

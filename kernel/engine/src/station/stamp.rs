@@ -62,7 +62,11 @@ impl Workshop {
         station: &Station,
         card: &Assignment,
     ) -> Result<Checkpoint, Setback> {
-        let flush = if station.effectful || station.message.is_some() { Flush::ToDisk } else { Flush::No };
+        let flush = if station.effectful || station.deliver.message.is_some() || !station.deliver.files.is_empty() {
+            Flush::ToDisk
+        } else {
+            Flush::No
+        };
         let inputs = station.inputs.iter().zip(&stamped.inputs).filter(|_| station.work.command().is_some());
         let touched = inputs
             .filter(|(file, _)| !file.volatile)

@@ -15,28 +15,48 @@ const INPUT_BYTES_MAX: usize = 32 << 20;
 
 impl Workshop {
     pub(super) fn render(&self, station: &Station, template: &Template, visit: &Visit) -> Result<(), Setback> {
+        let text = self.fill(station, template, visit)?;
+        for path in station.outputs.iter().map(|output| locate(output, &visit.assignment)) {
+            self.space.write(&path, text.as_slice()).map_err(blocked("write", &path))?;
+        }
+        Ok(())
+    }
+
+    /// An input that cannot be read matters only if the template uses it, so an ask can attach a picture.
+    pub(super) fn fill(&self, station: &Station, template: &Template, visit: &Visit) -> Result<Vec<u8>, Setback> {
         let previous = self.previous_input.as_deref().zip(self.flow.input_path());
         let mut variables = json!({
             "run": { "id": self.run.id, "flow": self.run.flow, "pass": self.run.passes, "card": visit.card },
             "previous": previous.and_then(|(bytes, path)| value_of(path.as_path(), bytes).ok()),
             "feedback": visit.feedback,
         });
+        let (mut files, mut unreadable) = (json!({}), Vec::new());
         for input in &station.inputs {
             let path = locate(input, &visit.assignment);
             let name = path.file_stem().unwrap_or_default().to_string_lossy().replace('.', "_");
-            variables[name] = match self.space.read(&path, INPUT_BYTES_MAX) {
-                Err(error) if error.kind() == ErrorKind::NotFound && input.volatile => Value::Null,
-                read => read
-                    .and_then(|bytes| value_of(&path, &bytes))
-                    .map_err(|error| Setback::Failed(format!("cannot read `{}`: {error}", path.display())))?,
+            let read = |parse: fn(&Path, &[u8]) -> io::Result<Value>| match self.space.read(&path, INPUT_BYTES_MAX) {
+                Err(error) if error.kind() == ErrorKind::NotFound && input.volatile => Ok(Value::Null),
+                read => read.and_then(|bytes| parse(&path, &bytes)),
             };
+            let failed = |error| Setback::Failed(format!("cannot read `{}`: {error}", path.display()));
+            if template.mentions(&Template::file_lookup(&input.path)) {
+                files[input.path.as_str()] = read(|_, bytes| Ok(decode_text(bytes)?.into())).map_err(failed)?;
+            }
+            if template.mentions(&name) {
+                match read(value_of) {
+                    Ok(value) => variables[name] = value,
+                    Err(error) => unreadable.push(format!("\n`{}` could not be read: {error}", path.display())),
+                }
+            }
+        }
+        if let Some(variables) = variables.as_object_mut() {
+            variables.entry("files").or_insert(files);
         }
         let mut text = Bounded(Vec::new());
-        template.render(&variables, &mut text).map_err(|why| Setback::Failed(format!("the template failed: {why}")))?;
-        for path in station.outputs.iter().map(|output| locate(output, &visit.assignment)) {
-            self.space.write(&path, text.0.as_slice()).map_err(blocked("write", &path))?;
-        }
-        Ok(())
+        template
+            .render(&variables, &mut text)
+            .map_err(|why| Setback::Failed(format!("the template failed: {why}{}", unreadable.concat())))?;
+        Ok(text.0)
     }
 }
 

@@ -264,8 +264,10 @@ impl<'a> Graph<'a> {
 /// A station with a gate becomes two, so that the maker is checkpointed before the critic runs and each has its own
 /// attempts.
 fn lower(declared: Declared, onward: Target, back: Option<StationId>, child_entry: Option<StationId>) -> Vec<Station> {
-    let Declared { id, worker, gate, wip, effectful, holds_on_failure, inputs, fan_in, message, .. } = declared;
-    let outputs: Vec<Artifact> = declared.outputs.into_iter().map(|(output, _)| output).collect();
+    let Declared { id, worker, gate, wip, effectful, holds_on_failure, inputs, fan_in, deliver, .. } = declared;
+    let mut outputs: Vec<Artifact> = declared.outputs.into_iter().map(|(output, _)| output).collect();
+    let selection = gate.as_ref().and_then(|gate| gate.selection_out).and_then(|_| outputs.pop());
+    let lists_inputs = !inputs.is_empty();
     let edge = |on, to| Edge { on, to, traversals_max: None };
     let station = |id, Worker { role, work }, to, inputs, outputs| {
         let on_failure = (!holds_on_failure).then(|| edge(VisitResult::Failed, Target::Scrap));
@@ -277,11 +279,12 @@ fn lower(declared: Declared, onward: Target, back: Option<StationId>, child_entr
             wip,
             effectful: false,
             inputs,
+            lists_inputs,
             outputs,
             edges,
             fan_out: None,
             fan_in: None,
-            message: None,
+            deliver: Default::default(),
         }
     };
     let gate_id = if worker.is_some() { id.check_lane() } else { id.clone() };
@@ -289,7 +292,14 @@ fn lower(declared: Declared, onward: Target, back: Option<StationId>, child_entr
 
     let maker = worker.map(|worker| station(id, worker, after_worker, inputs.clone(), outputs.clone()));
     let critic = gate.map(|gate| {
-        let mut critic = station(gate_id, gate.critic, onward.clone(), [inputs, outputs.clone()].concat(), Vec::new());
+        let mut judged = [inputs, outputs.clone()].concat();
+        if let Work::Ask(ask) = &gate.critic.work {
+            let shown = ask.candidates.iter().chain(&ask.attachments);
+            judged.extend(
+                shown.filter(|file| !judged.iter().any(|known| known.path == file.path)).cloned().collect::<Vec<_>>(),
+            );
+        }
+        let mut critic = station(gate_id, gate.critic, onward.clone(), judged, selection.into_iter().collect());
         let rework =
             |to| Edge { on: VisitResult::Rejected, to: Target::Station(to), traversals_max: Some(gate.rework_cap) };
         critic.edges.extend(back.map(rework));
@@ -301,7 +311,7 @@ fn lower(declared: Declared, onward: Target, back: Option<StationId>, child_entr
         (first.effectful, first.fan_in) = (effectful, fan_in);
     }
     if let Some(last) = stations.last_mut() {
-        last.message = message;
+        last.deliver = deliver;
         last.fan_out =
             child_entry.zip(outputs.into_iter().next()).map(|(child_entry, proposal)| FanOut { proposal, child_entry });
     }

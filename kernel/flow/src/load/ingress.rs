@@ -1,13 +1,16 @@
 //! `channels.ingress`.
 
-use super::{Context, worker};
-use crate::binding::{Binding, Condition, EventIdRule, OnNewEvent, Selector, Test};
+use super::{Context, chat, worker};
+use crate::binding::{
+    APP_TOKEN_VARIABLE, Binding, Condition, Entry, EventIdRule, OnNewEvent, SIGNING_SECRET_VARIABLE, Selector, Test,
+};
 use crate::cursor::{Cursor, Fields, suggestion};
 use crate::json::JsonPath;
 use crate::problem::Code;
 
+pub(super) const CHAT_KIND: &str = "slack";
 const KEYS: &[&str] =
-    &["type", "route", "auth", "event_id", "when", "cancel_when", "substrate", "run_key", "max_passes", "on_new_event"];
+    &["type", "auth", "event_id", "when", "cancel_when", "substrate", "run_key", "max_passes", "on_new_event"];
 const SECRET_KEYS: [&str; 3] = ["secret_env", "shared_secret", "signing_secret"];
 const ENVELOPE_FIELDS: &[&str] =
     &["body", "headers", "source", "event_id", "received_at", "auth_verified", "attachments"];
@@ -17,16 +20,16 @@ const STAMPED_FIELDS: &[&str] = &["run_key", "pass", "events", "events_truncated
 /// `None` also for `type: cli`, which binds nothing.
 pub(super) fn binding(at: Cursor, context: &Context) -> Option<Binding> {
     let fields = at.mapping()?;
-    if let Some(kind) = fields.require("type") {
-        if let name @ ("slack" | "tracker" | "schedule" | "file") = kind.text()? {
-            return kind.unsupported(format_args!("`{name}` ingress"));
-        }
-        if kind.choice(&[("webhook", false), ("cli", true)])? {
-            fields.check_keys(&["type"], &[]);
-            return None;
-        }
+    let kind = fields.require("type").and_then(|kind| match kind.text()? {
+        name @ ("tracker" | "schedule" | "file") => kind.unsupported(format_args!("`{name}` ingress")),
+        _ => kind.choice(&["webhook", CHAT_KIND, "cli"].map(|name| (name, name))),
+    })?;
+    if kind == "cli" {
+        fields.check_keys(&["type"], &[]);
+        return None;
     }
-    fields.check_keys(KEYS, &["debounce"]);
+    let is_chat = kind == CHAT_KIND;
+    fields.check_keys(&[KEYS, if is_chat { chat::KEYS } else { &["route"] }].concat(), &["debounce"]);
     let keyed = fields.get("run_key").is_some();
     for at in
         ["max_passes", "on_new_event", "cancel_when"].into_iter().filter(|_| !keyed).filter_map(|key| fields.get(key))
@@ -35,8 +38,7 @@ pub(super) fn binding(at: Cursor, context: &Context) -> Option<Binding> {
     }
     let conditions = |key| fields.list(key).into_iter().filter_map(condition).collect();
     let policies = [("queue", OnNewEvent::Queue), ("supersede", OnNewEvent::Supersede)];
-    let (route, auth) =
-        (fields.require("route").and_then(route), fields.require("auth").and_then(|at| auth(at, context)));
+    let source = if is_chat { chat_source(fields) } else { webhook_source(fields, context) };
     Some(Binding {
         event_id: fields.get("event_id").and_then(event_id).unwrap_or(EventIdRule::Delivery),
         when: conditions("when"),
@@ -44,20 +46,32 @@ pub(super) fn binding(at: Cursor, context: &Context) -> Option<Binding> {
         substrate: fields
             .get("substrate")
             .map(|at| at.entries().into_iter().filter_map(|at| field(at, keyed)).collect()),
-        run_key: fields.get("run_key").and_then(run_key).unwrap_or_default(),
+        run_key: fields.get("run_key").and_then(|at| run_key(at, is_chat)).unwrap_or_default(),
         max_passes: fields.get("max_passes").and_then(Cursor::count),
         on_new_event: fields.get("on_new_event").and_then(|at| at.choice(&policies)).unwrap_or(OnNewEvent::Queue),
-        route: route?,
-        scheme: auth.as_ref()?.0.clone(),
-        secret_env: auth?.1,
+        secret_env: source.as_ref()?.1.clone(),
+        entry: source?.0,
     })
+}
+
+fn webhook_source(fields: Fields, context: &Context) -> Option<(Entry, String)> {
+    let (route, auth) =
+        (fields.require("route").and_then(route), fields.require("auth").and_then(|at| auth(at, context)));
+    let (scheme, secret_env) = auth?;
+    Some((Entry::Webhook { route: route?, scheme }, secret_env))
+}
+
+fn chat_source(fields: Fields) -> Option<(Entry, String)> {
+    let (chat, named) = chat::read(fields)?;
+    let usual = if chat.by_socket { APP_TOKEN_VARIABLE } else { SIGNING_SECRET_VARIABLE };
+    Some((Entry::Chat(chat), named.unwrap_or(usual.to_owned())))
 }
 
 fn route(at: Cursor) -> Option<String> {
     let route = at.text()?;
     let plain = route.chars().all(|c| c.is_ascii_alphanumeric() || "/-._~%:@+".contains(c));
-    if !route.starts_with('/') || !plain || route.trim_end_matches('/') == "/healthz" {
-        return at.expected("a URL path other than /healthz", "write it like `/hooks/github`");
+    if !route.starts_with('/') || !plain || route.trim_end_matches('/') == "/healthz" || route.starts_with("/slack/") {
+        return at.expected("a URL path other than /healthz and /slack/…", "write it like `/hooks/github`");
     }
     Some(route.to_owned())
 }
@@ -65,13 +79,18 @@ fn route(at: Cursor) -> Option<String> {
 fn auth(at: Cursor, context: &Context) -> Option<(String, String)> {
     let fields = at.fields(&[&["type"], &SECRET_KEYS[..]].concat(), &[])?;
     let scheme = fields.require("type").and_then(|at| context.vendor(at, |vendors| vendors.signature_schemes));
+    let variable = secret_variable(fields);
+    scheme.zip(variable)
+}
+
+pub(super) fn secret_variable(fields: Fields) -> Option<String> {
     let at = fields.one_of(&SECRET_KEYS)?;
     let text = at.text()?;
     let Some(name) = text.strip_prefix("env:").or((at.name == "secret_env").then_some(text)) else {
         let fix = format!("put it in the environment and write `{}: env:NAME`", at.name);
         return at.fail(Code::InvalidValue, "a secret does not belong in the flow file", fix);
     };
-    scheme.zip(worker::variable_name(at, name))
+    worker::variable_name(at, name)
 }
 
 fn event_id(at: Cursor) -> Option<EventIdRule> {
@@ -97,13 +116,18 @@ fn selectors(fields: Fields) -> Option<Vec<Selector>> {
     non_empty(at)?.into_iter().map(selector).collect()
 }
 
-fn non_empty(at: Cursor<'_>) -> Option<Vec<Cursor<'_>>> {
+pub(super) fn non_empty(at: Cursor<'_>) -> Option<Vec<Cursor<'_>>> {
     Some(at.items()).filter(|items| !items.is_empty()).or_else(|| {
         at.fail(Code::InvalidValue, format!("`{}` is an empty list", at.name), "add an item, or remove the key")
     })
 }
 
-fn run_key(at: Cursor) -> Option<Vec<Vec<Selector>>> {
+fn run_key(at: Cursor, is_chat: bool) -> Option<Vec<Vec<Selector>>> {
+    if is_chat && at.items().first().is_some_and(|item| !item.is_map()) {
+        let field = |name: &str| Selector::Body(JsonPath(vec![name.to_owned()]));
+        // A slash command has no thread until its run opens one.
+        return at.choice(&[("thread", vec![vec![field("channel")], vec![field("thread_ts"), field("trigger_id")]])]);
+    }
     let part = |at: Cursor| selectors(at.fields(&["header", "json_path"], &[])?);
     Some(non_empty(at)?.into_iter().filter_map(part).collect())
 }

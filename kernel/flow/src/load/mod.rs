@@ -1,5 +1,7 @@
 //! Compiles `flow.yaml` to a [`Flow`].
 
+mod chat;
+mod check;
 mod egress;
 mod graph;
 mod ingress;
@@ -12,6 +14,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use crate::binding::Binding;
 use crate::cursor::{Cursor, Fields, read_document};
 use crate::model::{Budgets, Cwd, Flow, HostPath, OnDepScrap, Purpose, Security, WorkspaceMode};
 use crate::names::RelPath;
@@ -116,10 +119,16 @@ fn flow(root: Cursor, source: Source, vendors: Option<Vendors>) -> Option<Flow> 
     let channels = top.section("channels", &["ingress", "egress"], &[]);
     let context = context(top, security, source, vendors);
 
-    let egress = egress::read(channels.list("egress"), &context);
+    let ingress: Vec<Binding> =
+        channels.list("ingress").into_iter().filter_map(|at| ingress::binding(at, &context)).collect();
+    let is_chat = |at: &Cursor| {
+        at.is_map() && at.mapping().and_then(|fields| fields.get("type")?.text()) == Some(ingress::CHAT_KIND)
+    };
+    let chat = channels.list("ingress").iter().any(is_chat).then_some(ingress::CHAT_KIND);
+    let egress = egress::read(channels.list("egress"), chat, &context);
     let can_deliver = egress.iter().any(|egress| egress.uses.contains(&Purpose::Delivery));
     let shared = station::Shared {
-        proceed_at_cap: defaults.get("cap_policy").and_then(station::proceeds).unwrap_or(false),
+        proceed_at_cap: defaults.get("cap_policy").and_then(check::proceeds).unwrap_or(false),
         can_deliver,
     };
     let declared = top.require("stations").and_then(|stations| station::read_all(stations, shared, &context));
@@ -149,7 +158,7 @@ fn flow(root: Cursor, source: Source, vendors: Option<Vendors>) -> Option<Flow> 
             writable: texts(security.list("writable")).into_iter().map(|path| HostPath(path.into())).collect(),
             unconfined: security.flag("unconfined"),
         },
-        ingress: channels.list("ingress").into_iter().filter_map(|at| ingress::binding(at, &context)).collect(),
+        ingress,
         egress,
         positions: stations.iter().flatten().enumerate().map(|(index, station)| (station.id.clone(), index)).collect(),
         project_root: context.project_root,

@@ -1,7 +1,9 @@
 //! One entry of `stations`, as written. Names of other stations are resolved in `graph`.
 
 use super::Context;
+use super::check::{self, Gate};
 use super::worker::{self, Worker};
+use crate::conversation::Delivery;
 use crate::cursor::{Cursor, Fields};
 use crate::model::{Artifact, FanIn, Work};
 use crate::names::StationId;
@@ -50,16 +52,10 @@ pub(super) struct Declared<'a> {
     pub effectful: bool,
     pub holds_on_failure: bool,
     pub inputs: Vec<Artifact>,
+    /// The gate's `selection_out`, if it has one, comes last.
     pub outputs: Vec<(Artifact, Cursor<'a>)>,
     pub fan_in: Option<FanIn>,
-    pub message: Option<Artifact>,
-}
-
-pub(super) struct Gate<'a> {
-    pub critic: Worker,
-    pub on_reject: Option<Cursor<'a>>,
-    pub rework_cap: u32,
-    pub proceed_at_cap: bool,
+    pub deliver: Delivery,
 }
 
 pub(super) fn read_all<'a>(at: Cursor<'a>, shared: Shared, context: &Context) -> Option<Vec<Declared<'a>>> {
@@ -74,15 +70,22 @@ fn read<'a>(item: Cursor<'a>, shared: Shared, context: &Context) -> Option<Decla
     let fields = item.fields(KEYS, RESERVED_KEYS)?;
     let network = fields.get("network_egress").and_then(worker::allows_network).unwrap_or(context.network);
     let worker = if fields.get("check").is_some() { fields.get("worker") } else { fields.require("worker") };
-    let worker = worker.and_then(|at| worker::read(at, network, context));
-    let gate = fields.get("check").and_then(|at| gate(at, network, shared, context));
-    let (inputs, outputs) = artifacts(fields);
+    let (inputs, mut outputs, scoped) = artifacts(fields);
+    let files: Vec<Artifact> = inputs.iter().chain(outputs.iter().map(|(output, _)| output)).cloned().collect();
+    let worker = worker.and_then(|at| worker::read(at, &inputs, network, context));
+    let mut gate = fields.get("check").and_then(|at| check::read(at, &files, network, shared, context));
     let effectful = fields.flag("effectful");
     let on_failure = fields.get("on_failure").and_then(|at| at.choice(&[("hold", true), ("scrap", false)]));
     let wip = fields.get("wip").and_then(Cursor::count).unwrap_or(1);
-    let message = fields.get("deliver").and_then(|at| message(at, &outputs, shared));
+    let deliver = fields.get("deliver").and_then(|at| delivery(at, &files, shared)).unwrap_or_default();
     let fan_in = fields.get("fan_in").and_then(fan_in);
     check_shape(fields, worker.as_ref(), outputs.len());
+    if let Some(Gate { selection_out, .. }) = &mut gate {
+        let output = selection_out
+            .and_then(|at| Some((Artifact { path: at.path()?, in_card_dir: scoped, volatile: false }, at)));
+        *selection_out = output.as_ref().map(|(_, at)| *at);
+        outputs.extend(output);
+    }
 
     let at = fields.require("id")?;
     let id: StationId = at.parsed()?;
@@ -90,7 +93,7 @@ fn read<'a>(item: Cursor<'a>, shared: Shared, context: &Context) -> Option<Decla
         return at.fail(Code::InvalidValue, format!("`{id}` names one of the kernel's own lanes"), "choose another id");
     }
     let holds_on_failure = on_failure.unwrap_or(effectful);
-    Some(Declared { id, fields, at, worker, gate, wip, effectful, holds_on_failure, inputs, outputs, fan_in, message })
+    Some(Declared { id, fields, at, worker, gate, wip, effectful, holds_on_failure, inputs, outputs, fan_in, deliver })
 }
 
 /// Keys that only make sense together.
@@ -112,7 +115,7 @@ fn check_shape(fields: Fields, worker: Option<&Worker>, outputs: usize) {
     }
 }
 
-fn artifacts(fields: Fields<'_>) -> (Vec<Artifact>, Vec<(Artifact, Cursor<'_>)>) {
+fn artifacts(fields: Fields<'_>) -> (Vec<Artifact>, Vec<(Artifact, Cursor<'_>)>, bool) {
     let artifact = |at: Cursor, in_card_dir| Some(Artifact { path: at.path()?, in_card_dir, volatile: false });
     let mut inputs: Vec<Artifact> = fields.list("inputs").into_iter().filter_map(|at| artifact(at, false)).collect();
     for at in fields.section("input_scope", &["owned_dir"], &[]).list("owned_dir") {
@@ -134,31 +137,7 @@ fn artifacts(fields: Fields<'_>) -> (Vec<Artifact>, Vec<(Artifact, Cursor<'_>)>)
             at.report(Code::OverlappingOutputs, message, "write the result under another name");
         }
     }
-    (inputs, outputs)
-}
-
-fn gate<'a>(at: Cursor<'a>, network: bool, shared: Shared, context: &Context) -> Option<Gate<'a>> {
-    let fields = at.mapping()?;
-    if let Some(kind) = fields.get("kind") {
-        match kind.text()? {
-            name @ ("rank" | "market" | "approval") => return kind.unsupported(format_args!("`{name}` checks")),
-            _ => kind.choice(&[("gate", ())]),
-        };
-    }
-    fields.check_keys(&["kind", "critic", "on_reject", "rework_cap", "cap_policy"], &["class", "progress_signal"]);
-    let rework_cap = fields.get("rework_cap").and_then(|at| at.integer(0..=u32::MAX)).unwrap_or(0);
-    let on_reject = if rework_cap > 0 { fields.require("on_reject") } else { fields.get("on_reject") };
-    let proceed_at_cap = fields.get("cap_policy").and_then(proceeds).unwrap_or(shared.proceed_at_cap);
-    let at = fields.require("critic")?;
-    let critic = match worker::read(at, network, context)? {
-        Worker { role, work: Work::Command(command) } => Worker { role, work: Work::Critic(command) },
-        _ => return at.expected("a command", "give the critic a `command` that prints its verdict"),
-    };
-    Some(Gate { critic, on_reject, rework_cap, proceed_at_cap })
-}
-
-pub(super) fn proceeds(at: Cursor) -> Option<bool> {
-    at.choice(&[("scrap", false), ("proceed_with_findings", true)])
+    (inputs, outputs, scoped)
 }
 
 fn fan_in(at: Cursor) -> Option<FanIn> {
@@ -176,14 +155,27 @@ fn fan_in(at: Cursor) -> Option<FanIn> {
     }
 }
 
-fn message(at: Cursor, outputs: &[(Artifact, Cursor)], shared: Shared) -> Option<Artifact> {
-    let fields = at.fields(&["message"], &["files", "thread_from", "caption"])?;
+fn delivery(at: Cursor, files: &[Artifact], shared: Shared) -> Option<Delivery> {
+    let fields = at.fields(&["message", "files", "thread_from", "caption"], &[])?;
     if !shared.can_deliver {
         let fix = "add an entry to `channels.egress` whose `uses` includes `delivery`";
         at.report(Code::NoDeliveryChannel, "there is no channel to deliver to", fix);
     }
-    let at = fields.require("message")?;
-    let path = at.path()?;
-    let output = outputs.iter().find(|(output, _)| output.path == path).map(|(output, _)| output.clone());
-    output.or_else(|| at.expected("one of the station's `outputs`", "list it there too"))
+    let listed = if fields.get("message").is_none() || fields.get("caption").is_some() {
+        fields.require("files")
+    } else {
+        fields.get("files")
+    };
+    let text = |key| fields.get(key).and_then(Cursor::text).map(str::to_owned);
+    Some(Delivery {
+        message: fields.get("message").and_then(|at| check::named(at, files)),
+        files: listed
+            .and_then(super::ingress::non_empty)
+            .unwrap_or_default()
+            .into_iter()
+            .filter_map(|at| check::named(at, files))
+            .collect(),
+        thread_from: text("thread_from"),
+        caption: text("caption"),
+    })
 }

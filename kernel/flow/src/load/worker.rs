@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::Context;
 use crate::cursor::{Cursor, Fields};
-use crate::model::{Command, Cwd, EnvValue, HostPath, Work};
+use crate::model::{Artifact, Command, Cwd, EnvValue, HostPath, Work};
 use crate::names::RelPath;
 use crate::problem::Code;
 use crate::template::Template;
@@ -23,7 +23,7 @@ pub(super) struct Worker {
 }
 
 /// `network` is the station's setting, which the worker's own may override.
-pub(super) fn read(at: Cursor, network: bool, context: &Context) -> Option<Worker> {
+pub(super) fn read(at: Cursor, inputs: &[Artifact], network: bool, context: &Context) -> Option<Worker> {
     let fields = at.mapping()?;
     if let Some(kind) = fields.get("kind") {
         let name = kind.text()?;
@@ -39,7 +39,8 @@ pub(super) fn read(at: Cursor, network: bool, context: &Context) -> Option<Worke
         Some(builtin) => {
             fields.check_keys(TEMPLATE_KEYS, &[]);
             builtin.choice(&[("template", ())])?;
-            Work::Template(template(fields, context)?)
+            let at = fields.one_of(&["template", "template_file"])?;
+            Work::Template(template(at, at.name == "template_file", inputs, context)?)
         }
         None => {
             fields.check_keys(COMMAND_KEYS, &[]);
@@ -49,10 +50,9 @@ pub(super) fn read(at: Cursor, network: bool, context: &Context) -> Option<Worke
     Some(Worker { role, work })
 }
 
-fn template(fields: Fields, context: &Context) -> Option<Template> {
-    let at = fields.one_of(&["template", "template_file"])?;
-    let text = match (at.name, at.text()?) {
-        ("template", text) => text.to_owned(),
+pub(super) fn template(at: Cursor, names_a_file: bool, inputs: &[Artifact], context: &Context) -> Option<Template> {
+    let text = match (names_a_file, at.text()?) {
+        (false, text) => text.to_owned(),
         (_, name) => match context.template_file(name) {
             Ok(text) => text,
             Err(error) => {
@@ -61,7 +61,7 @@ fn template(fields: Fields, context: &Context) -> Option<Template> {
             }
         },
     };
-    Template::parse(&text)
+    Template::parse(&text, inputs)
         .map_or_else(|why| at.fail(Code::InvalidTemplate, "the template is not valid Liquid", why), Some)
 }
 

@@ -24,15 +24,15 @@ fn a_run_is_one_thread_with_one_status_message_for_each_pass() {
     let (world, slack) = posting("await go; echo \"<!channel> & pass $CONDUIT_PASS\"");
     let listener = world.listen();
     let run = listener.deliver("a", json!({"subject": "<@U1>"})).is("accepted");
-    let root = slack.await_message("pass 1: running say");
+    let root = slack.await_message("Working on it: say");
     listener.deliver("b", json!({"subject": "<@U1>"})).is("coalesced");
     world.release("go");
     await_delivered(&world, &run);
 
-    let status = |pass| format!("flow &lt;@U1&gt;, pass {pass}: complete\nRun {run}");
+    let status = |pass| format!("Done.\nflow &lt;@U1&gt;, pass {pass}: complete (run {run})");
     let note = |pass| format!("&lt;!channel&gt; &amp; pass {pass}\n");
     let (texts, threads): (Vec<_>, Vec<_>) = slack.messages().into_iter().map(|it| (it.text, it.thread_ts)).unzip();
-    assert_eq!(texts, [status(1), note(1), status(2), note(2)]);
+    assert_eq!(texts, [status(1), status(2), note(1), note(2)]);
     assert_eq!(threads, [None, Some(root.ts.clone()), Some(root.ts.clone()), Some(root.ts)]);
 }
 
@@ -65,7 +65,7 @@ fn a_post_that_landed_unanswered_is_found_on_a_later_page_and_not_repeated() {
     world.run().exits(0);
     assert_eq!(
         slack.messages().iter().map(|it| it.text.as_str()).collect::<Vec<_>>(),
-        ["flow, pass 1: complete\nRun r", "result\n"]
+        ["Done.\nflow, pass 1: complete (run r)", "result\n"]
     );
     assert_eq!(slack.state().calls.iter().filter(|call| *call == "chat.postMessage").count(), 2);
 }
@@ -87,16 +87,20 @@ fn a_post_that_cannot_be_looked_up_is_left_to_a_person() {
     let (world, slack) = posting("echo result");
     slack.fail("chat.postMessage", &[Fault::None, Fault::DropBefore]);
     slack.fail("conversations.replies", &[Fault::Answer("missing_scope")]);
-    world.run().exits(0).says("will not be sent again");
+    world.run().exits(4).says("will not be sent again");
     assert_eq!((&world.status("r")["messages"][0]["state"], slack.saying("result").len()), (&json!("held"), 0));
+    world.conduit("retry --run r --assume-done").exits(0);
+    assert_eq!(slack.saying("result").len(), 0);
 }
 
 #[test]
 fn a_refusal_is_visible_and_says_what_to_do() {
     let (world, slack) = posting("echo result");
     slack.fail("chat.postMessage", &[Fault::Answer("not_in_channel"); 2]);
-    world.run().exits(0).says("invite the bot");
+    world.run().exits(4).says("invite the bot");
     world.conduit("status r").says("failed").says("not_in_channel");
+    world.conduit("retry --run r").exits(0);
+    assert_eq!((slack.saying("result").len(), slack.saying("Done.").len()), (1, 1));
 }
 
 #[test]

@@ -1,0 +1,110 @@
+//! Stations at which a person decides. A card comes here twice: to put the question, and to take the answer.
+
+use std::collections::HashSet;
+use std::io;
+
+use conduit_flow::{Ask, Audience, OnTimeout, Purpose, Station, decode_text};
+use conduit_store::{Body, Candidate, Choice, Question, Resolution};
+use serde::Deserialize;
+use serde_json::json;
+
+use super::{Workshop, blocked, locate};
+use crate::visit::{Setback, Verdict, Visit};
+
+const CANDIDATES_MAX: usize = 50;
+const CANDIDATES_BYTES_MAX: usize = 1 << 20;
+const NO_SELECTION: &str = "no selection made";
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected each to be a string, or an object with the strings `id` and `label`")]
+enum Listed {
+    Plain(String),
+    Labelled { id: String, label: Option<String> },
+}
+
+impl Workshop {
+    pub(super) fn consult(
+        &self,
+        station: &Station,
+        ask: &Ask,
+        visit: &Visit,
+        stamp: String,
+    ) -> Result<Verdict, Setback> {
+        let answered = visit.ask.as_ref().filter(|asked| asked.question.stamp == stamp);
+        let can_ask = self.flow.egress_for(Purpose::Hitl).next().is_some() || ask.candidates.is_none();
+        let (choice, why) = match answered
+            .and_then(|asked| Some((asked.resolution.as_ref()?, asked.question.on_timeout)))
+        {
+            Some((Resolution::Answered { choice, .. }, _)) => (Some(choice), ""),
+            Some((Resolution::TimedOut, Some(OnTimeout::Proceed))) => (None, "nobody answered in time"),
+            Some((Resolution::TimedOut, _)) => {
+                return Err(Setback::Declined(format!("{NO_SELECTION}: nobody answered in time")));
+            }
+            _ if can_ask => return Err(self.question(station, ask, visit, stamp)?),
+            _ if ask.proceeds_unasked => (None, "there is no channel to ask in"),
+            _ => return Err(Setback::Declined(format!("{NO_SELECTION}: no entry of `channels.egress` takes `hitl`"))),
+        };
+        let (selection, label, verdict) = match choice {
+            Some(Choice::Candidate(Candidate { id, label })) => {
+                (Some(id.as_str()), Some(label.as_str()), Verdict::PASS)
+            }
+            Some(Choice::Other(text)) => (Some(text.as_str()), Some(text.as_str()), Verdict::PASS),
+            Some(Choice::Approve) => (Some("approve"), None, Verdict::PASS),
+            Some(Choice::Reject(note)) => {
+                let note = note.clone().filter(|note| !note.is_empty()).unwrap_or("rejected without a note".to_owned());
+                (Some("reject"), None, Verdict { rejects: true, findings: vec![note] })
+            }
+            None => (None, None, Verdict { rejects: false, findings: vec![format!("{NO_SELECTION}: {why}")] }),
+        };
+        let correlation_id = answered.map(|asked| &asked.correlation_id);
+        let record = json!({ "selection": selection, "label": label.or(selection), "correlation_id": correlation_id });
+        for path in station.outputs.iter().map(|output| locate(output, &visit.assignment)) {
+            self.space.write(&path, format!("{record:#}\n").as_bytes()).map_err(blocked("write", &path))?;
+        }
+        Ok(verdict)
+    }
+
+    fn question(&self, station: &Station, ask: &Ask, visit: &Visit, stamp: String) -> Result<Setback, Setback> {
+        let candidates = ask.candidates.as_ref().map(|file| {
+            let path = locate(file, &visit.assignment);
+            self.space
+                .read(&path, CANDIDATES_BYTES_MAX)
+                .and_then(|bytes| candidates(&bytes))
+                .map_err(blocked("take candidates from", &path))
+        });
+        let candidates = candidates.transpose()?;
+        let about = if visit.assignment.origin.is_some() { format!(" for {}", visit.card) } else { String::new() };
+        let text = match (&ask.template, &candidates) {
+            (Some(template), _) => String::from_utf8_lossy(&self.fill(station, template, visit)?).into_owned(),
+            (None, Some(_)) => format!("Which one would you like{about}?"),
+            (None, None) => format!("Do you approve “{}”{about}?", station.id.as_str().trim_end_matches(":check")),
+        };
+        let attach = |file| Ok(Body { file: Some(self.stage(&locate(file, &visit.assignment))?), ..Body::default() });
+        let attachments = ask.attachments.iter().map(attach).collect::<Result<_, _>>()?;
+        let includes_outsiders =
+            self.flow.ingress.iter().filter_map(|binding| binding.chat()).any(|chat| chat.allow_external);
+        let audience = Audience { listed: ask.approvers.clone(), includes_outsiders };
+        let on_timeout = self.flow.hold_timeout().map(|timeout| timeout.action);
+        Ok(Setback::Asks(
+            Box::new(Question { text, candidates, audience, stamp, on_timeout, escalate_to: Vec::new() }),
+            attachments,
+        ))
+    }
+}
+
+fn candidates(bytes: &[u8]) -> io::Result<Vec<Candidate>> {
+    let candidate = |listed| match listed {
+        Listed::Plain(id) => Candidate { label: id.clone(), id },
+        Listed::Labelled { id, label } => Candidate { label: label.unwrap_or(id.clone()), id },
+    };
+    let all: Vec<Candidate> =
+        serde_json::from_str::<Vec<Listed>>(&decode_text(bytes)?)?.into_iter().map(candidate).collect();
+    let (mut ids, mut labels) = (HashSet::new(), HashSet::new());
+    if !(1..=CANDIDATES_MAX).contains(&all.len()) {
+        return Err(io::Error::other(format!("it lists {}, and 1 to {CANDIDATES_MAX} are needed", all.len())));
+    }
+    match all.iter().find(|it| it.label.trim().is_empty() || !ids.insert(&it.id) || !labels.insert(&it.label)) {
+        Some(bad) => Err(io::Error::other(format!("{:?} is blank or listed twice", bad.label))),
+        None => Ok(all),
+    }
+}

@@ -1,0 +1,27 @@
+//! What has to be remembered about a chat service between processes.
+
+use rusqlite::params;
+
+use crate::Millis;
+use crate::columns::{Columns, to_json};
+use crate::database::{Result, Tx};
+
+impl Tx<'_> {
+    /// Such as a channel's id, the pace of calls, or how far its history has been read.
+    pub fn fact<T: serde::de::DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
+        self.first("SELECT value FROM chat_facts WHERE name = ?1", [name], |row| row.json(0))
+    }
+
+    pub fn fact_put(&self, name: &str, value: &impl serde::Serialize) -> Result<()> {
+        let sql = "INSERT INTO chat_facts VALUES (?1, ?2) ON CONFLICT (name) DO UPDATE SET value = ?2";
+        self.change(sql, params![name, to_json(value)?]).map(drop)
+    }
+
+    pub fn reply_was_handled(&self, key: &str) -> Result<bool> {
+        self.one("SELECT EXISTS (SELECT 1 FROM handled_replies WHERE reply = ?1)", [key], |row| row.get(0))
+    }
+
+    pub fn reply_mark_handled(&self, key: &str, now: Millis) -> Result<()> {
+        self.change("INSERT INTO handled_replies VALUES (?1, ?2) ON CONFLICT DO NOTHING", params![key, now]).map(drop)
+    }
+}

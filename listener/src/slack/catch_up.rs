@@ -1,0 +1,200 @@
+//! Reads from history what was said while nobody was listening. Anything that was heard after all is a duplicate.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use conduit_adapters::slack::inbound::is_before;
+use conduit_adapters::slack::{Slack, SlackError};
+use conduit_store::{Millis, Posted, Store, StoreError, now};
+use serde_json::{Value, json};
+use tokio::task::block_in_place;
+use tokio::time::{sleep, timeout};
+
+use super::{Inbound, credentials, take};
+use crate::Shared;
+use crate::reply::Refusal;
+use crate::writer::Writer;
+
+/// Older requests are unlikely to be wanted any more.
+const REACH_MS: Millis = 24 * 3_600_000;
+/// Events lag, and Slack's clock is not ours.
+const OVERLAP_MS: Millis = 120_000;
+/// Conversations are looked for among this many of our latest messages.
+const RECENT_MESSAGES: u32 = 200;
+const MARK_INTERVAL: Duration = Duration::from_secs(60);
+const LOOK_INTERVAL: Duration = Duration::from_secs(1);
+const RETRY_INTERVAL: Duration = Duration::from_secs(5);
+
+#[derive(Debug, thiserror::Error)]
+enum Setback {
+    #[error(transparent)]
+    Slack(#[from] SlackError),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error(transparent)]
+    Unstored(#[from] Refusal),
+}
+
+/// How much of a channel is known to have been heard.
+#[derive(serde::Serialize, serde::Deserialize)]
+struct Mark {
+    watched_from: Millis,
+    heard_until: Millis,
+}
+
+struct Reader<'a> {
+    shared: &'a Arc<Shared>,
+    writer: Writer,
+    slack: &'a Slack,
+    store: Store,
+}
+
+pub(crate) async fn maintain(shared: Arc<Shared>, writer: Writer) {
+    let Ok(slack) = shared.channels.slack() else { return };
+    let Ok(store) = block_in_place(|| Store::open(&shared.home)) else { return };
+    let mut reader = Reader { shared: &shared, writer, slack, store };
+    // With a socket, its first connection asks for the scan, so that nothing can fall between the two.
+    let (mut owes_scan, mut had_unplaced, mut marked) = (credentials(&shared, true).is_empty(), false, None);
+    loop {
+        if !credentials(&shared, true).is_empty() || !credentials(&shared, false).is_empty() {
+            match reader.tend(owes_scan, &mut had_unplaced, &mut marked).await {
+                Ok(()) => owes_scan = false,
+                Err(setback) => {
+                    tracing::warn!("catching up with Slack will be tried again: {setback}");
+                    sleep(RETRY_INTERVAL).await;
+                }
+            }
+        }
+        owes_scan |= timeout(LOOK_INTERVAL, shared.catch_up.notified()).await.is_ok();
+    }
+}
+
+impl Reader<'_> {
+    async fn tend(
+        &mut self,
+        scan: bool,
+        had_unplaced: &mut bool,
+        marked: &mut Option<std::time::Instant>,
+    ) -> Result<(), Setback> {
+        // An answer to an ask whose place was not yet known could not be matched when it came.
+        let asks = block_in_place(|| self.store.read(|tx| tx.asks_open_threads()))?;
+        let has_unplaced = asks.contains(&None);
+        if scan || (*had_unplaced && !has_unplaced) {
+            for thread in asks.iter().flatten().filter(|thread| !thread.id.is_empty()) {
+                self.read_ask_thread(thread).await?;
+            }
+        }
+        *had_unplaced = has_unplaced;
+        // The marks move only while nothing can be missed, and never past what has not been read.
+        let sockets: Vec<_> = self.shared.sockets.lock().values().cloned().collect();
+        let is_due =
+            marked.is_some_and(|at| at.elapsed() > MARK_INTERVAL) && sockets.iter().all(|socket| socket.connected);
+        if scan || is_due {
+            let until = sockets.iter().map(|socket| socket.heard_at).fold(now(), Millis::min);
+            let flows = self.shared.catalog.flows();
+            let channels: HashSet<&String> =
+                flows.values().flat_map(|served| served.channel_ids.iter().flatten()).collect();
+            for channel in channels {
+                self.advance(channel, scan, until).await?;
+            }
+            *marked = Some(std::time::Instant::now());
+        }
+        Ok(())
+    }
+
+    async fn advance(&mut self, channel: &str, scan: bool, until: Millis) -> Result<(), Setback> {
+        let fact = format!("heard/{channel}");
+        let mark = block_in_place(|| self.store.read(|tx| tx.fact(&fact)))?;
+        let Mark { watched_from, heard_until } =
+            mark.unwrap_or(Mark { watched_from: self.shared.started_at.max(until - OVERLAP_MS), heard_until: 0 });
+        if scan {
+            self.read_channel(channel, (heard_until - OVERLAP_MS).max(watched_from).max(now() - REACH_MS)).await?;
+        }
+        Ok(block_in_place(|| {
+            self.store.write(|tx| tx.fact_put(&fact, &Mark { watched_from, heard_until: heard_until.max(until) }))
+        })?)
+    }
+
+    async fn read_channel(&mut self, channel: &str, since: Millis) -> Result<(), Setback> {
+        let oldest = format!("{}.{:03}000", since / 1000, since % 1000);
+        let mut messages = self.fetch(channel, None, &oldest).await?;
+        let known = block_in_place(|| self.store.read(|tx| tx.threads_recent(RECENT_MESSAGES, since - REACH_MS)))?;
+        let replied = messages
+            .iter()
+            .filter(|root| root["reply_count"].as_u64() > Some(0))
+            .filter_map(|root| root["ts"].as_str());
+        let threads: HashSet<String> = known
+            .into_iter()
+            .filter(|it| it.channel == channel)
+            .map(|it| it.id)
+            .chain(replied.map(str::to_owned))
+            .collect();
+        for thread in threads {
+            messages.extend(self.fetch(channel, Some(&thread), &oldest).await?);
+        }
+        // A thread's root is listed whatever its age.
+        messages.retain(|message| is_before(&oldest, ts(message)));
+        self.hear_all(channel, messages).await
+    }
+
+    /// Only what follows our first question there can answer one.
+    async fn read_ask_thread(&mut self, thread: &Posted) -> Result<(), Setback> {
+        let asks = block_in_place(|| self.store.read(|tx| tx.asks_in_thread(thread)))?;
+        let open: Vec<String> =
+            asks.into_iter().filter(|(ask, _)| ask.resolution.is_none()).filter_map(|(_, at)| Some(at?.id)).collect();
+        let Some(first) = open.first() else { return Ok(()) };
+        let mut messages = self.fetch(&thread.channel, Some(&thread.id), "0").await?;
+        let mut reactions = Vec::new();
+        for ask in messages.iter().filter(|message| open.iter().any(|id| id == ts(message))) {
+            for reaction in ask["reactions"].as_array().into_iter().flatten() {
+                let item = json!({ "type": "message", "channel": thread.channel, "ts": ask["ts"] });
+                let added = |user| json!({ "type": "reaction_added", "user": user, "reaction": reaction["name"], "item": item });
+                reactions.extend(reaction["users"].as_array().into_iter().flatten().map(added));
+            }
+        }
+        messages.retain(|message| is_before(first, ts(message)));
+        self.hear_all(&thread.channel, messages).await?;
+        if !reactions.is_empty() {
+            let is_shared =
+                !block_in_place(|| self.slack.channel(&thread.channel)).is_ok_and(|it| it["is_ext_shared"] != true);
+            for event in reactions {
+                self.hear(json!({ "type": "event_callback", "event": event, "is_ext_shared_channel": is_shared }))
+                    .await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// What cannot ever be read, such as a deleted thread, must not block the rest.
+    async fn fetch(&mut self, channel: &str, thread: Option<&str>, oldest: &str) -> Result<Vec<Value>, Setback> {
+        loop {
+            match block_in_place(|| self.slack.read(channel, thread, oldest)) {
+                Err(SlackError::RateLimited(pause)) => sleep(pause.max(LOOK_INTERVAL)).await,
+                Err(error @ SlackError::Permanent(_)) => {
+                    tracing::warn!("what was missed in {channel} cannot be read: {error}");
+                    return Ok(Vec::new());
+                }
+                read => return Ok(read?),
+            }
+        }
+    }
+
+    async fn hear_all(&mut self, channel: &str, mut messages: Vec<Value>) -> Result<(), Setback> {
+        messages.retain(Value::is_object);
+        messages.sort_by(|a, b| (ts(a).len(), ts(a)).cmp(&(ts(b).len(), ts(b))));
+        for mut event in messages {
+            (event["type"], event["channel"]) = (json!("message"), json!(channel));
+            self.hear(json!({ "type": "event_callback", "event": event })).await?;
+        }
+        Ok(())
+    }
+
+    async fn hear(&mut self, payload: Value) -> Result<(), Setback> {
+        Ok(take(self.shared, &self.writer, Inbound { payload, via: None, is_late: true }).await.map(drop)?)
+    }
+}
+
+fn ts(message: &Value) -> &str {
+    message["ts"].as_str().unwrap_or_default()
+}
