@@ -6,6 +6,7 @@ use crate::support::listener::Listener;
 use crate::support::slack::{BOT, Fault, Message, OPS, OUTSIDER, Slack};
 use crate::support::*;
 
+const EXPIRING: &str = "  egress: [{type: slack, hold_timeout_seconds: 1, on_timeout: proceed_with_findings}]\n";
 const CHAT: &str = "channels:\n  ingress: {type: slack, transport: socket, channel: '#builds', run_key: thread}\n";
 const MARK_PICK: &str = r#"mark $(grep '"selection"' pick.json | cut -d: -f2 | tr -d '",') $(cat $CONDUIT_FEEDBACK)"#;
 
@@ -277,4 +278,31 @@ fn a_held_runs_alert_can_retry_or_scrap_it() {
     slack.await_message("Scrapped by <@UBOB>");
     slack.await_message("pass 1: scrapped");
     assert_eq!((world.marks().len(), slack.saying("was scrapped").len()), (2, 0));
+}
+
+#[test]
+fn an_answer_given_in_time_beats_a_timeout_that_passed_while_nobody_listened() {
+    let mut world = picking("", &format!("{CHAT}{}", EXPIRING.replace(": 1,", ": 3,")));
+    let (slack, listener, ask) = asked(&mut world);
+    let expires_at = wait_for("its clock", || world.status(&only_run(&world))["asks"][0]["expires_at"].as_u64());
+    drop(listener);
+    slack.write("UANN", "2", Some(&ask));
+    wait_until("the deadline", || std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() > expires_at.into());
+    let _listener = slack.listen(&world);
+    assert_eq!(world.await_marks(1), ["cold"]);
+}
+
+#[test]
+fn an_ask_that_nobody_has_seen_can_neither_be_answered_nor_time_out() {
+    let mut world = picking("", &format!("{CHAT}{EXPIRING}").replace(", run_key: thread", ""));
+    let slack = Slack::with_socket(&mut world);
+    slack.fail("chat.postMessage", &[&[Fault::None], &[Fault::Answer("service_unavailable"); 3][..]].concat());
+    let _listener = slack.listen(&world);
+    let root = slack.say("UANN", "go");
+    wait_until("a refused ask", || {
+        world.status(&only_run(&world))["messages"].to_string().contains("service_unavailable")
+    });
+    slack.reply("UANN", "1", &root);
+    slack.await_message("Use a button");
+    assert_eq!(world.await_marks(1), ["null no selection made: nobody answered in time"]);
 }

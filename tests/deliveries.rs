@@ -55,15 +55,15 @@ fn thread_from_names_the_thread_and_without_it_the_file_stands_alone() {
 
 #[test]
 fn a_rework_delivers_only_a_file_that_has_changed() {
-    let verdict = r#"[ $CONDUIT_REWORK_COUNT = 2 ] && echo '{"verdict": "pass"}' || echo '{"verdict": "reject", "findings": ["'$$'"]}'"#;
+    let verdict = r#"[ $CONDUIT_REWORK_COUNT = 3 ] && echo '{"verdict": "pass"}' || echo '{"verdict": "reject", "findings": ["'$$'"]}'"#;
     let stations = [
-        sh("make", "echo $((CONDUIT_REWORK_COUNT / 2))", "outputs: [a], deliver: {files: [a]}"),
-        format!("  - {{id: gate, check: {{critic: {{{}}}, on_reject: make, rework_cap: 2}}}}\n", shell(verdict)),
+        sh("make", "echo $((CONDUIT_REWORK_COUNT == 2))", "outputs: [a], deliver: {files: [a]}"),
+        format!("  - {{id: gate, check: {{critic: {{{}}}, on_reject: make, rework_cap: 3}}}}\n", shell(verdict)),
     ];
     let mut world = World::with_flow(&stations, &(hook("") + EGRESS));
     let slack = Slack::start(&mut world);
     world.run().exits(0);
-    assert_eq!(slack.uploads(), [("a".into(), "0\n".into()), ("a".into(), "1\n".into())]);
+    assert_eq!(slack.uploads(), ["0\n", "1\n", "0\n"].map(|content| ("a".to_owned(), content.to_owned())));
 }
 
 #[test]
@@ -132,4 +132,14 @@ fn many_kernels_share_one_pace_and_an_outage_keeps_no_slot() {
     world.await_all_complete();
     wait_until("everything that is owed", || slack.saying("result").len() == 5 && slack.saying("Done.").len() == 5);
     assert_eq!((slack.messages().len(), slack.state().throttled), (10, 0));
+}
+
+#[test]
+fn files_keep_their_order_across_a_failure() {
+    let (world, slack) = delivering("echo 1 > a; echo 2 > b", "files: [a, b]");
+    slack.fail("files.getUploadURLExternal", &[Fault::Answer("missing_scope")]);
+    world.run().exits(4).says("the file a was not delivered");
+    assert_eq!(slack.uploads(), []);
+    world.conduit("retry --run r").exits(0);
+    assert_eq!(slack.uploads(), [("a".into(), "1\n".into()), ("b".into(), "2\n".into())]);
 }

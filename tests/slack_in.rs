@@ -244,3 +244,19 @@ fn doctor_names_what_the_app_lacks() {
     world.set_env("SLACK_BOT_TOKEN", "xoxb-wrong");
     world.conduit("doctor").exits(1).says("invalid_auth; check SLACK_BOT_TOKEN");
 }
+
+#[test]
+fn talk_from_before_a_run_does_not_continue_it_when_history_is_read() {
+    let (world, slack) = echoing("events", "channel: '#builds', trigger: mention, run_key: thread");
+    let listener = slack.listen(&world);
+    let root = slack.say("UANN", "hello");
+    slack.reply("UBOB", "earlier talk", &root);
+    slack.reply("UANN", &format!("<@{BOT}> now"), &root);
+    slack.await_message("Done.");
+    drop(listener);
+    slack.write("UANN", "missed", Some(&root));
+    let _listener = slack.listen(&world);
+    world.await_marks(2);
+    assert_ran(&world, &["now", "missed"]);
+    assert_eq!(world.events().len(), 2);
+}

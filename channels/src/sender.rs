@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use conduit_adapters::slack::{Post, Slack, SlackError, is_channel_id, part_count};
+use conduit_engine::asks::start_clock;
 use conduit_engine::control::message_given_up;
 use conduit_engine::{EngineError, LOG_CHANNEL};
 use conduit_flow::Purpose;
 use conduit_store::{
-    Message, Millis, Placement, Posted, Progress, RunId, SendState, Store, StoreError, millis, now, time_until,
+    Message, Millis, Placement, Posted, Progress, RunId, SendState, Store, StoreError, Tx, millis, now, time_until,
 };
 
 use crate::channel::{Channels, Mode, name_fact};
@@ -84,7 +85,7 @@ impl Sender {
                 .as_ref()
                 .and_then(|it| Some(Posted { channel: it.channel.clone(), id: it.thread.clone()? }));
             landed(&mut message, here.unwrap_or(Posted { channel: String::new(), id: String::new() }));
-            if self.store.write(|tx| tx.message_save(&mut message, now()))? {
+            if self.store.write(|tx| settle(tx, &mut message))? {
                 channels.print(&message.to, &message.purpose.to_string(), &message.body);
             }
             return Ok(());
@@ -104,7 +105,7 @@ impl Sender {
         };
         let is_due = self.store.write(|tx| -> Result<_, EngineError> {
             pause.map_or(Ok(()), |until| lane.pause(tx, until))?;
-            let saved = tx.message_save(&mut message, now())?;
+            let saved = settle(tx, &mut message)?;
             match message.state {
                 SendState::Failed | SendState::Held if saved => return message_given_up(tx, &message, now()),
                 _ if message.posted.is_none() => tx.messages_defer_followers(&message)?,
@@ -127,6 +128,11 @@ impl Sender {
         lane: &mut Lane,
     ) -> Result<(), Hitch> {
         let slack = channels.slack()?;
+        let keeps_order =
+            matches!(call, Call::Post | Call::Upload) && matches!(message.purpose, Purpose::Delivery | Purpose::Hitl);
+        if keeps_order && self.store.read(|tx| tx.message_follows_a_failure(message))? {
+            return Err(SlackError::Permanent("something that comes before it was not delivered".to_owned()).into());
+        }
         let place = self.place(channels, message, call)?;
         *lane = Lane::of(call, &place.channel);
         self.claim(slack, message, call, lane)?;
@@ -198,6 +204,14 @@ impl Sender {
         })?;
         if claimed { Ok(()) } else { Err(Hitch::Yielded) }
     }
+}
+
+/// False if the message is another sender's now.
+fn settle(tx: &Tx, message: &mut Message) -> Result<bool, StoreError> {
+    if let Some(token) = message.ask.as_ref().filter(|_| message.posted.is_some()) {
+        start_clock(tx, token, now())?;
+    }
+    tx.message_save(message, now())
 }
 
 /// A call has to end by the deadline that others will go by.

@@ -86,8 +86,7 @@ struct Shared {
     courier: Courier,
     identity: OnceLock<Identity>,
     sockets: slack::socket::Sockets,
-    /// Asks for what may have been missed in Slack to be read.
-    catch_up: tokio::sync::Notify,
+    catch_up: slack::catch_up::Debt,
     supervisor: mpsc::Sender<Notice>,
     /// Kernels that have let go of their run and are still sending its messages.
     kernels_sending: AtomicU32,
@@ -141,8 +140,9 @@ pub fn listen(home: Home, settings: Settings, on_ready: impl FnOnce(SocketAddr))
         supervisor,
     });
     slack::learn_identity(&shared, &mut store)?;
-    let is_deaf = slack::credentials(&shared, true).is_empty() && slack::credentials(&shared, false).is_empty();
-    if is_deaf && shared.settings.mode == Mode::Live && shared.catalog.flows().values().any(|served| served.flow.asks())
+    if !slack::is_heard(&shared)
+        && shared.settings.mode == Mode::Live
+        && shared.catalog.flows().values().any(|served| served.flow.asks())
     {
         tracing::warn!("only `conduit reply` can answer asks until SLACK_APP_TOKEN or SLACK_SIGNING_SECRET is set");
     }

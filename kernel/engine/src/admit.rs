@@ -58,7 +58,12 @@ pub fn admit(tx: &Tx, flow: &Flow, arrival: &Arrival) -> Result<Admitted, StoreE
     };
     let mut run = tx.run_find(&id)?;
     if subject.as_ref().is_some_and(|subject| subject.follows_up) {
-        run = conversation(tx, event, run)?;
+        // Talk from before there was a run must not continue it when history is read again.
+        let key = format!("{}/{}", event.flow, event.id);
+        run = if tx.reply_was_handled(&key)? { None } else { conversation(tx, event, run)? };
+        if run.is_none() {
+            tx.reply_mark_handled(&key, event.received_at)?;
+        }
     }
     match run {
         Some(run) => join(tx, flow, arrival, run),

@@ -132,13 +132,18 @@ impl Announcer<'_> {
         Ok(addresses)
     }
 
-    /// Named by their content, so that a station which runs again with the same result from the same `place` is not
-    /// heard twice.
+    /// A station that runs again is not heard from the same `place` unless it has something else to say than last time.
     pub fn hand_over(&self, purpose: Purpose, place: &str, bodies: &[Body]) -> Announced {
-        bodies.iter().try_fold(false, |added, body| {
-            let name =
-                format!("{purpose}/{}", sha256_hex(serde_json::json!([place, body.text, body.file]).to_string()));
-            Ok(self.add(self.flow.egress_for(purpose), purpose, &name, body, None)? || added)
+        let content = |body: &Body| (body.text.clone(), body.file.as_ref().map(|file| file.path.clone()));
+        bodies.iter().enumerate().try_fold(false, |added, (index, body)| {
+            let slot = serde_json::json!([place, body.file.as_ref().map(|file| (index, &file.name))]);
+            let prefix = format!("{purpose}/{}/", sha256_hex(slot.to_string()));
+            let earlier = self.tx.messages_named_like(self.run.seq, &prefix)?;
+            if earlier.last().is_some_and(|last| content(&last.body) == content(body)) {
+                return Ok(added);
+            }
+            Ok(self.add(self.flow.egress_for(purpose), purpose, &format!("{prefix}{}", earlier.len()), body, None)?
+                || added)
         })
     }
 

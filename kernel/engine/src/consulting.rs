@@ -1,7 +1,7 @@
 //! A pass's part in an ask: putting it, and taking up its card again once it has been settled.
 
 use conduit_flow::{Purpose, sha256_hex};
-use conduit_store::{Ask, Body, Card, Millis, Question, Resolution, State, Tx, millis};
+use conduit_store::{Ask, Body, Card, Millis, Question, Resolution, State, Tx};
 
 use crate::announce::Announcer;
 use crate::asks;
@@ -40,7 +40,7 @@ impl Pass {
             pass: self.board.key,
             card: position,
             question,
-            expires_at: self.flow.hold_timeout().map(|timeout| now + millis(timeout.after)),
+            expires_at: None,
             is_escalated: false,
             resolution: None,
             resolved_at: None,
@@ -48,13 +48,16 @@ impl Pass {
         };
         tx.ask_save(&ask)?;
         let announced = announcer.hand_over(Purpose::Hitl, &ask.token, files)? | announcer.ask(&ask)?;
+        if !announced {
+            asks::start_clock(tx, &ask.token, now)?;
+        }
         self.board.note(now, "asked", Some(position), &ask.correlation_id);
         let reason = Some("waiting for an answer".to_owned());
         self.board.update(position, |card| (card.state, card.reason) = (State::Asking, reason));
         Ok(announced)
     }
 
-    /// The listener does this on time. A driver does it too, for a run that no listener knows of.
+    /// For a run that is not the listener's, whose clock waits until it has heard what was answered in time.
     pub fn expire_asks(&mut self, tx: &Tx, now: Millis) -> Result<()> {
         for ask in tx.asks_open(self.run.seq)?.into_iter().filter(|ask| ask.expires_at.is_some_and(|at| at <= now)) {
             self.run = asks::expire(tx, ask, now)?;

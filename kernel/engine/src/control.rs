@@ -176,12 +176,20 @@ pub fn kernel_died(tx: &Tx, seen: &Run, flow: &Flow, why: &str, redrive: Redrive
         let announcer = Announcer { tx, run: &run, flow, now };
         if run.pass_open {
             let advice = format!("Go on with `conduit resume --run {id}`.");
-            announcer.alert("crashed", &format!("the run has halted after {failures} crashes: {why}"), &advice)?;
+            announcer.alert(
+                &format!("crashed/{}", run.passes),
+                &format!("the run has halted after {failures} crashes: {why}"),
+                &advice,
+            )?;
             announcer.status(&Board::load(tx, &run)?)?;
         } else {
             let advice = "`conduit events` lists its events, and `conduit events replay` runs them again.";
             announcer.not_started()?;
-            announcer.alert("not_launched", &format!("run {id} did not start in {failures} tries: {why}"), advice)?;
+            announcer.alert(
+                &format!("not_launched/{}", run.passes),
+                &format!("run {id} did not start in {failures} tries: {why}"),
+                advice,
+            )?;
         }
     }
     Ok(tx.run_save(&run)?)
@@ -191,7 +199,11 @@ pub fn kernel_froze(tx: &Tx, id: &RunId, now: Millis) -> Result<()> {
     let run = find_run(tx, id)?;
     let what = format!("the watchdog killed the kernel of run {id}, which had stopped showing signs of life.");
     let advice = "The listener resumes its own runs. If this recurs, check the machine's memory and disks.";
-    Announcer { tx, run: &run, flow: &pinned_flow(tx, &run)?, now }.alert("watchdog", &what, advice)?;
+    Announcer { tx, run: &run, flow: &pinned_flow(tx, &run)?, now }.alert(
+        &format!("watchdog/{}", run.passes),
+        &what,
+        advice,
+    )?;
     Ok(())
 }
 
@@ -209,14 +221,13 @@ pub(crate) fn describe_undelivered(message: &Message) -> String {
 }
 
 /// Senders have given up on a result or a question. A pass that had completed is opened again, to be held; one that is
-/// under way finds out when it ends. Returns whether the run needs a driver.
+/// under way is held if it gets to its end. Returns whether the run needs a driver.
 pub fn message_given_up(tx: &Tx, message: &Message, now: Millis) -> Result<bool> {
     let mut run = tx.run_get(message.pass.run)?;
     let is_latest = run.passes == message.pass.number;
     match message.purpose {
         Purpose::Status | Purpose::Alerts => {}
         _ if message.posted.is_some() => {}
-        Purpose::Delivery if is_latest && run.pass_open => {}
         Purpose::Delivery if is_latest && run.outcome == Some(Outcome::Complete) => {
             run.pass_open = true;
             run.mark_due(now);

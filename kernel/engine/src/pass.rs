@@ -68,7 +68,7 @@ impl Pass {
             pass.moves(now).interrupt(position, intent == Some(IntentState::Pending));
         }
         tx.workers_release_all(pass.run.seq)?;
-        if pass.flow.asks() {
+        if pass.flow.asks() && !pass.run.managed {
             tx.run_save(&pass.run)?;
             pass.expire_asks(tx, now)?;
         }

@@ -73,7 +73,7 @@ pub struct Ask {
     pub approvers: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct HoldTimeout {
     pub after: Duration,
     pub action: OnTimeout,

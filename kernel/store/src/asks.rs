@@ -1,6 +1,6 @@
 //! Questions to people, and their answers.
 
-use conduit_flow::{Address, Audience, OnTimeout};
+use conduit_flow::{Address, Audience, HoldTimeout};
 use rusqlite::{Row, params};
 use serde::{Deserialize, Serialize};
 
@@ -26,7 +26,8 @@ pub struct Question {
     pub audience: Audience,
     /// Of what was shown. An answer counts for nothing else.
     pub stamp: String,
-    pub on_timeout: Option<OnTimeout>,
+    /// Counted from when the question has been posted.
+    pub timeout: Option<HoldTimeout>,
     pub escalate_to: Vec<Address>,
 }
 
@@ -60,7 +61,7 @@ pub struct Ask {
     pub pass: PassKey,
     pub card: u32,
     pub question: Question,
-    /// Cleared once the timeout has had its effect.
+    /// Set once it has been posted, and cleared once the timeout has had its effect.
     pub expires_at: Option<Millis>,
     pub is_escalated: bool,
     pub resolution: Option<Resolution>,
@@ -140,9 +141,11 @@ impl Tx<'_> {
         self.first(select_asks!("WHERE expires_at IS NOT NULL ORDER BY expires_at LIMIT 1"), [], read_ask)
     }
 
-    /// The asks that have been put in a thread, oldest first, each with its message once that is known.
+    /// The asks that are or may be in a thread, oldest first, each with its message once that is known.
     pub fn asks_in_thread(&self, thread: &Posted) -> Result<Vec<(Ask, Option<Posted>)>> {
-        self.placed_asks("SELECT ask, posted FROM outbox WHERE thread = ?1 AND ask IS NOT NULL ORDER BY seq", thread)
+        let sql = "SELECT ask, posted FROM outbox WHERE thread = ?1 AND ask IS NOT NULL
+                     AND (posted IS NOT NULL OR state IN ('unsure', 'held')) ORDER BY seq";
+        self.placed_asks(sql, thread)
     }
 
     pub fn ask_posted_as(&self, message: &Posted) -> Result<Option<Ask>> {

@@ -68,6 +68,7 @@ pub struct Message {
     /// Travels with the message, so that it can be found again.
     pub marker: String,
     pub body: Body,
+    pub ask: Option<String>,
     revision: u32,
     pub state: SendState,
     pub created_at: Millis,
@@ -97,7 +98,7 @@ macro_rules! select_messages {
         concat!(
             "SELECT o.seq, o.run, r.id, o.channel_kind, o.target, o.purpose, o.marker, o.body, o.revision, o.state,
                     o.created_at, o.next_at, o.claims, o.setbacks, o.deadline, o.posted, o.error, o.pass, o.name,
-                    o.origin, o.thread, o.progress
+                    o.origin, o.thread, o.progress, o.ask
              FROM outbox o JOIN runs r ON r.seq = o.run ",
             $($rest),+
         )
@@ -138,6 +139,7 @@ fn read_message(row: &Row) -> rusqlite::Result<Message> {
         origin: row.json(19)?,
         thread: row.json(20)?,
         progress: row.json(21)?,
+        ask: row.get(22)?,
     })
 }
 
@@ -193,7 +195,7 @@ impl Tx<'_> {
     }
 
     pub fn messages_named_like(&self, run: RunSeq, prefix: &str) -> Result<Vec<Message>> {
-        let sql = select_messages!("WHERE o.run = ?1 AND o.name >= ?2 AND o.name < ?2 || '~'");
+        let sql = select_messages!("WHERE o.run = ?1 AND o.name >= ?2 AND o.name < ?2 || '~' ORDER BY +o.seq");
         self.all(sql, params![run.0, prefix], read_message)
     }
 
@@ -250,13 +252,24 @@ impl Tx<'_> {
         }
     }
 
-    /// Whether something that matters more than a status is ready to be posted in the same channel.
+    /// Whether something that matters more than a status has just become ready in the same channel. One that has been
+    /// ready for long has no sender.
     pub fn message_is_outranked(&self, message: &Message, now: Millis) -> Result<bool> {
         let sql = select_sendable!(
-            "AND o.purpose <> 'status' AND o.next_at <= ?2 AND o.state = 'pending' AND o.posted IS NULL
+            "AND o.purpose <> 'status' AND o.next_at BETWEEN ?2 - 2000 AND ?2 AND o.state = 'pending' AND o.posted IS NULL
              AND o.lane = (SELECT lane FROM outbox WHERE seq = ?1) LIMIT 1"
         );
         Ok(self.first(sql, params![message.seq, now], |_| Ok(()))?.is_some())
+    }
+
+    /// Whether senders have given up on a result or a question that has to come before this one.
+    pub fn message_follows_a_failure(&self, message: &Message) -> Result<bool> {
+        self.one(
+            "SELECT EXISTS (SELECT 1 FROM outbox WHERE run = ?1 AND pass = ?2 AND seq < ?3 AND target = ?4
+                 AND purpose IN ('delivery', 'hitl') AND state IN ('failed', 'held') AND posted IS NULL)",
+            params![message.pass.run.0, message.pass.number, message.seq, message.to.target],
+            |row| row.get(0),
+        )
     }
 
     /// The thread that the run has opened for messages like this one.

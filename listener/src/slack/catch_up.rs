@@ -2,16 +2,19 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::time::{Duration, Instant};
 
 use conduit_adapters::slack::inbound::is_before;
 use conduit_adapters::slack::{Slack, SlackError};
+use conduit_engine::asks::REREAD_FACT;
 use conduit_store::{Millis, Posted, Store, StoreError, now};
 use serde_json::{Value, json};
+use tokio::sync::Notify;
 use tokio::task::block_in_place;
 use tokio::time::{sleep, timeout};
 
-use super::{Inbound, credentials, take};
+use super::{Inbound, credentials, is_heard, take};
 use crate::Shared;
 use crate::reply::Refusal;
 use crate::writer::Writer;
@@ -23,7 +26,7 @@ const OVERLAP_MS: Millis = 120_000;
 /// Conversations are looked for among this many of our latest messages.
 const RECENT_MESSAGES: u32 = 200;
 const MARK_INTERVAL: Duration = Duration::from_secs(60);
-const LOOK_INTERVAL: Duration = Duration::from_secs(1);
+const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Debug, thiserror::Error)]
@@ -48,66 +51,116 @@ struct Reader<'a> {
     writer: Writer,
     slack: &'a Slack,
     store: Store,
+    marked: Instant,
+}
+
+/// Counts the gaps in hearing Slack, and how many of them have been read up on. Starting is the first.
+#[derive(Default)]
+pub(crate) struct Debt {
+    later_gaps: AtomicU64,
+    paid: AtomicU64,
+    incurred: Notify,
+}
+
+impl Debt {
+    pub fn incur(&self) {
+        self.later_gaps.fetch_add(1, SeqCst);
+        self.incurred.notify_one();
+    }
+
+    fn gaps(&self) -> u64 {
+        self.later_gaps.load(SeqCst) + 1
+    }
+}
+
+/// `None` while a socket is down.
+fn listening_until(shared: &Shared) -> Option<Millis> {
+    let (has_sockets, sockets) = (!credentials(shared, true).is_empty(), shared.sockets.lock());
+    let all_up = sockets.values().all(|socket| socket.connected) && (!has_sockets || !sockets.is_empty());
+    all_up.then(|| sockets.values().map(|socket| socket.heard_at).fold(now(), Millis::min))
+}
+
+/// Everything that was said in Slack before this moment has been taken in. `None` while that is not known.
+pub(crate) fn heard_until(shared: &Shared) -> Option<Millis> {
+    if shared.channels.slack().is_err() || !is_heard(shared) {
+        return Some(now());
+    }
+    listening_until(shared).filter(|_| shared.catch_up.paid.load(SeqCst) == shared.catch_up.gaps())
 }
 
 pub(crate) async fn maintain(shared: Arc<Shared>, writer: Writer) {
     let Ok(slack) = shared.channels.slack() else { return };
     let Ok(store) = block_in_place(|| Store::open(&shared.home)) else { return };
-    let mut reader = Reader { shared: &shared, writer, slack, store };
-    // With a socket, its first connection asks for the scan, so that nothing can fall between the two.
-    let (mut owes_scan, mut had_unplaced, mut marked) = (credentials(&shared, true).is_empty(), false, None);
+    let mut reader = Reader { shared: &shared, writer, slack, store, marked: Instant::now() };
     loop {
-        if !credentials(&shared, true).is_empty() || !credentials(&shared, false).is_empty() {
-            match reader.tend(owes_scan, &mut had_unplaced, &mut marked).await {
-                Ok(()) => owes_scan = false,
-                Err(setback) => {
-                    tracing::warn!("catching up with Slack will be tried again: {setback}");
-                    sleep(RETRY_INTERVAL).await;
-                }
-            }
+        if is_heard(&shared)
+            && let Err(setback) = reader.tend().await
+        {
+            tracing::warn!("catching up with Slack will be tried again: {setback}");
+            sleep(RETRY_INTERVAL).await;
         }
-        owes_scan |= timeout(LOOK_INTERVAL, shared.catch_up.notified()).await.is_ok();
+        let _ = timeout(LOOK_INTERVAL, shared.catch_up.incurred.notified()).await;
     }
 }
 
 impl Reader<'_> {
-    async fn tend(
-        &mut self,
-        scan: bool,
-        had_unplaced: &mut bool,
-        marked: &mut Option<std::time::Instant>,
-    ) -> Result<(), Setback> {
-        // An answer to an ask whose place was not yet known could not be matched when it came.
-        let asks = block_in_place(|| self.store.read(|tx| tx.asks_open_threads()))?;
-        let has_unplaced = asks.contains(&None);
-        if scan || (*had_unplaced && !has_unplaced) {
-            for thread in asks.iter().flatten().filter(|thread| !thread.id.is_empty()) {
-                self.read_ask_thread(thread).await?;
-            }
+    async fn tend(&mut self) -> Result<(), Setback> {
+        // Reading starts only once listening has, so that nothing can fall between the two.
+        let Some(until) = listening_until(self.shared) else { return Ok(()) };
+        let gaps = self.shared.catch_up.gaps();
+        let scan = self.shared.catch_up.paid.load(SeqCst) < gaps;
+        if self.shared.identity.get().is_none() {
+            // History does not say who we are, and without that a mention would be passed over.
+            let identity = block_in_place(|| self.slack.identity())?;
+            self.shared.identity.get_or_init(|| identity);
         }
-        *had_unplaced = has_unplaced;
-        // The marks move only while nothing can be missed, and never past what has not been read.
-        let sockets: Vec<_> = self.shared.sockets.lock().values().cloned().collect();
-        let is_due =
-            marked.is_some_and(|at| at.elapsed() > MARK_INTERVAL) && sockets.iter().all(|socket| socket.connected);
-        if scan || is_due {
-            let until = sockets.iter().map(|socket| socket.heard_at).fold(now(), Millis::min);
+        self.reread_asks(scan).await?;
+        if scan || self.marked.elapsed() > MARK_INTERVAL {
             let flows = self.shared.catalog.flows();
             let channels: HashSet<&String> =
                 flows.values().flat_map(|served| served.channel_ids.iter().flatten()).collect();
             for channel in channels {
                 self.advance(channel, scan, until).await?;
             }
-            *marked = Some(std::time::Instant::now());
+            self.marked = Instant::now();
+        }
+        self.shared.catch_up.paid.store(gaps, SeqCst);
+        Ok(())
+    }
+
+    /// Also when an ask's place has become known, since an answer that came before that could not be matched.
+    async fn reread_asks(&mut self, scan: bool) -> Result<(), Setback> {
+        let is_asked = block_in_place(|| self.store.read(|tx| tx.fact(REREAD_FACT)))? == Some(true);
+        if !scan && !is_asked {
+            return Ok(());
+        }
+        let threads = block_in_place(|| {
+            self.store.write(|tx| {
+                let threads = tx.asks_open_threads()?;
+                tx.fact_put(REREAD_FACT, &threads.contains(&None)).map(|()| threads)
+            })
+        })?;
+        for thread in
+            threads.iter().flatten().filter(|thread| !thread.id.is_empty() && (scan || !threads.contains(&None)))
+        {
+            self.read_ask_thread(thread).await.inspect_err(|_| self.shared.catch_up.incur())?;
         }
         Ok(())
+    }
+
+    /// `None` if Slack will not say.
+    fn is_shared(&self, channel: &str) -> Result<Option<bool>, SlackError> {
+        match block_in_place(|| self.slack.channel(channel)) {
+            Err(SlackError::Permanent(_)) => Ok(None),
+            found => Ok(Some(found?["is_ext_shared"] == true)),
+        }
     }
 
     async fn advance(&mut self, channel: &str, scan: bool, until: Millis) -> Result<(), Setback> {
         let fact = format!("heard/{channel}");
         let mark = block_in_place(|| self.store.read(|tx| tx.fact(&fact)))?;
         let Mark { watched_from, heard_until } =
-            mark.unwrap_or(Mark { watched_from: self.shared.started_at.max(until - OVERLAP_MS), heard_until: 0 });
+            mark.unwrap_or(Mark { watched_from: if scan { self.shared.started_at } else { until }, heard_until: 0 });
         if scan {
             self.read_channel(channel, (heard_until - OVERLAP_MS).max(watched_from).max(now() - REACH_MS)).await?;
         }
@@ -156,8 +209,7 @@ impl Reader<'_> {
         messages.retain(|message| is_before(first, ts(message)));
         self.hear_all(&thread.channel, messages).await?;
         if !reactions.is_empty() {
-            let is_shared =
-                !block_in_place(|| self.slack.channel(&thread.channel)).is_ok_and(|it| it["is_ext_shared"] != true);
+            let is_shared = self.is_shared(&thread.channel)?.unwrap_or(true);
             for event in reactions {
                 self.hear(json!({ "type": "event_callback", "event": event, "is_ext_shared_channel": is_shared }))
                     .await?;
@@ -183,9 +235,11 @@ impl Reader<'_> {
     async fn hear_all(&mut self, channel: &str, mut messages: Vec<Value>) -> Result<(), Setback> {
         messages.retain(Value::is_object);
         messages.sort_by(|a, b| (ts(a).len(), ts(a)).cmp(&(ts(b).len(), ts(b))));
+        let lacks_team = messages.iter().any(|message| message["team"].is_null() && message["bot_id"].is_null());
+        let is_shared = lacks_team && self.is_shared(channel)? == Some(true);
         for mut event in messages {
             (event["type"], event["channel"]) = (json!("message"), json!(channel));
-            self.hear(json!({ "type": "event_callback", "event": event })).await?;
+            self.hear(json!({ "type": "event_callback", "event": event, "is_ext_shared_channel": is_shared })).await?;
         }
         Ok(())
     }

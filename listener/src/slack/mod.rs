@@ -44,10 +44,15 @@ pub(crate) fn credentials(shared: &Shared, for_sockets: bool) -> Vec<SecretStrin
     all
 }
 
+/// Whether anything from Slack can reach this listener.
+pub(crate) fn is_heard(shared: &Shared) -> bool {
+    !credentials(shared, true).is_empty() || !credentials(shared, false).is_empty()
+}
+
 /// Finds out who we are, once. While Slack is out of reach, an event's own word for it will do.
 pub(crate) fn learn_identity(shared: &Shared, store: &mut Store) -> Result<(), ListenError> {
-    let hears = !credentials(shared, true).is_empty() || !credentials(shared, false).is_empty();
-    let Some(slack) = shared.channels.slack().ok().filter(|_| hears && shared.identity.get().is_none()) else {
+    let Some(slack) = shared.channels.slack().ok().filter(|_| is_heard(shared) && shared.identity.get().is_none())
+    else {
         return Ok(());
     };
     let fact = format!("identity/{}", slack.fingerprint());
@@ -84,7 +89,7 @@ pub(crate) async fn take(
         aside.get_or_insert("No flow takes that command here.".to_owned());
     }
     if gesture.is_some() || !arrivals.is_empty() {
-        match writer.store(gesture, arrivals, None).await?.response {
+        match writer.store(gesture, arrivals, None).await.inspect_err(|_| shared.catch_up.incur())?.response {
             Response::Unrelated => {}
             Response::Declined(why) => aside = Some(why),
             Response::Repeated | Response::Taken(_) => aside = None,
@@ -93,7 +98,8 @@ pub(crate) async fn take(
     if is_command {
         return Ok(aside.map(|text| json!({ "response_type": "ephemeral", "text": text })));
     }
-    if let Some(text) = aside {
+    // History lists the same emoji each time it is read.
+    if let Some(text) = aside.filter(|_| inbound.via.is_some() || !matches!(heard.deed, Deed::Reaction { .. })) {
         let shared = Arc::clone(shared);
         tokio::task::spawn_blocking(move || {
             let whisper = |slack: &conduit_adapters::slack::Slack| {
@@ -113,7 +119,7 @@ fn gesture(heard: &Heard, is_late: bool) -> Option<Gesture> {
     let (key, kind) = match &heard.deed {
         Deed::Message { ts, .. } => {
             let written = ts.clone();
-            let older_than = Box::new(move |ask: &Posted| is_late && is_before(&written, &ask.id));
+            let older_than = Box::new(move |ask: &Posted| is_before(&written, &ask.id));
             (
                 ts.clone(),
                 GestureKind::Reply { thread: at(heard.thread_ts.as_ref()?), text: heard.text.clone(), older_than },
@@ -128,6 +134,7 @@ fn gesture(heard: &Heard, is_late: bool) -> Option<Gesture> {
     Some(Gesture {
         person: heard.user.clone(),
         is_outsider: heard.is_outsider,
+        is_late,
         key: format!("{}/{}/{key}", heard.channel, heard.user),
         kind,
     })

@@ -22,6 +22,8 @@ const BACKOFF_FIRST: Duration = Duration::from_millis(250);
 const BACKOFF_MAX: Duration = Duration::from_secs(60);
 /// A connection that ends sooner has not shown that things are well again.
 const STABLE_AFTER: Duration = Duration::from_secs(10);
+/// Each refresh in quick succession waits this much longer than the last.
+const HASTE_STEP: Duration = Duration::from_millis(20);
 /// Slack may leave TCP open after the closing handshake.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 const TOKEN_SWEEP_INTERVAL: Duration = Duration::from_secs(1);
@@ -81,7 +83,7 @@ impl Link {
     }
 
     async fn keep_up(self: Arc<Self>) {
-        let (mut failures, mut predecessor) = (0_u32, None);
+        let (mut failures, mut hasty, mut predecessor) = (0_u32, 0, None);
         self.health(|_| ());
         loop {
             let opened = Instant::now();
@@ -94,6 +96,8 @@ impl Link {
                     match ending.await {
                         Ok(Ending::Refresh(keep_open)) => {
                             predecessor = Some(keep_open);
+                            hasty = if opened.elapsed() < STABLE_AFTER { hasty + 1 } else { 0 };
+                            sleep((HASTE_STEP * hasty).min(STABLE_AFTER / 2)).await;
                             continue;
                         }
                         Ok(Ending::Lost(why)) => why,
@@ -130,6 +134,10 @@ impl Link {
     }
 
     fn note_connected(&self) {
+        // First, so that nobody finds it connected and nothing owed.
+        if !self.health(|health| health.connected) {
+            self.shared.catch_up.incur();
+        }
         let had_gap = self.health(|health| {
             health.heard_at = now();
             health.gap_until = health.gap_until.or(health.gap_from.map(|_| now()));
@@ -137,7 +145,6 @@ impl Link {
         });
         if had_gap {
             tracing::info!("connected to Slack");
-            self.shared.catch_up.notify_one();
         }
     }
 
@@ -226,7 +233,7 @@ impl Link {
         let is_late = envelope["retry_attempt"].as_u64() > Some(0);
         let inbound = Inbound { payload: envelope["payload"].take(), via: Some(&self.token), is_late };
         let Ok(answer) = take(&self.shared, &self.writer, inbound).await else {
-            return self.shared.catch_up.notify_one();
+            return;
         };
         let mut ack = json!({ "envelope_id": id });
         if let Some(answer) = answer.filter(|_| envelope["accepts_response_payload"] == true) {

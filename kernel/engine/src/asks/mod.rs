@@ -6,6 +6,7 @@ mod wording;
 use conduit_flow::{Audience, Flow, OnTimeout, Purpose};
 use conduit_store::{
     Ask, Body, Choice, Millis, NewMessage, Outcome, Posted, Request, Resolution, Run, RunId, RunSeq, StoreError, Tx,
+    millis,
 };
 
 use crate::control::{self, Retry};
@@ -16,12 +17,17 @@ pub(crate) use wording::{body, describe};
 /// For this long after an ask has been settled, another answer to it is not taken for a new request.
 const LATE_ANSWER_MS: Millis = 60_000;
 
+/// The fact that says to read the open asks' threads again, once it is known where all of them are.
+pub const REREAD_FACT: &str = "reread_asks";
+
 /// Something that a member of a chat did.
 pub struct Gesture {
     pub person: String,
     pub is_outsider: bool,
     /// The same on every copy of it.
     pub key: String,
+    /// It was sent again, or read from history.
+    pub is_late: bool,
     pub kind: GestureKind,
 }
 
@@ -33,7 +39,7 @@ pub enum GestureKind {
         to: Posted,
         emoji: String,
     },
-    /// `older_than` tells whether it was written before a message; only one that is read late can have been.
+    /// `older_than` tells whether it was written before a message.
     Reply {
         thread: Posted,
         text: String,
@@ -44,7 +50,7 @@ pub enum GestureKind {
 pub enum Response {
     /// It is no answer, and may start something.
     Unrelated,
-    /// Another copy of it has been dealt with.
+    /// Another copy of it has been dealt with, or will be.
     Repeated,
     /// The run has something to act on.
     Taken(RunId),
@@ -67,7 +73,13 @@ pub fn respond(tx: &Tx, gesture: &Gesture, now: Millis) -> Result<Response> {
         }
         GestureKind::Reply { thread, text, older_than } => {
             let mut asks = tx.asks_in_thread(thread)?;
-            asks.retain(|(_, posted)| !posted.as_ref().is_some_and(older_than));
+            let could_answer = |ask: &Ask| matches!(reading::text(&ask.question, text), Reading::Choice(_));
+            if gesture.is_late && asks.iter().any(|(ask, posted)| posted.is_none() && could_answer(ask)) {
+                return Ok(tx.fact_put(REREAD_FACT, &true).map(|()| Response::Repeated)?);
+            }
+            // It answers nothing that was asked after it was written.
+            let may_be_stale = gesture.is_late || asks.len() > 1;
+            asks.retain(|(_, posted)| !(may_be_stale && posted.as_ref().is_some_and(older_than)));
             let mut asks: Vec<Ask> = asks.into_iter().map(|(ask, _)| ask).collect();
             // An ask that was escalated to its own thread is there twice.
             asks.sort_by(|a, b| a.token.cmp(&b.token));
@@ -75,8 +87,12 @@ pub fn respond(tx: &Tx, gesture: &Gesture, now: Millis) -> Result<Response> {
             reply(tx, gesture, asks, text, now)?
         }
     };
-    if !matches!(response, Response::Unrelated) {
-        tx.reply_mark_handled(&gesture.key, now)?;
+    match (&response, &gesture.kind) {
+        // It may be meant for an ask that has landed without our knowing where.
+        (Response::Unrelated, _) if tx.asks_open_threads()?.contains(&None) => tx.fact_put(REREAD_FACT, &true)?,
+        // The same emoji can be added again, and then has the same key.
+        (Response::Unrelated, _) | (Response::Declined(_), GestureKind::Reaction { .. }) => {}
+        _ => tx.reply_mark_handled(&gesture.key, now)?,
     }
     Ok(response)
 }
@@ -221,9 +237,18 @@ pub(crate) fn withdraw_all(tx: &Tx, run: RunSeq, now: Millis) -> Result<(), Stor
     Ok(())
 }
 
+/// Nobody can answer a question that they have not been shown, so its time runs from then.
+pub fn start_clock(tx: &Tx, token: &str, now: Millis) -> Result<(), StoreError> {
+    let unstarted =
+        tx.ask_find(token)?.filter(|ask| ask.resolution.is_none() && ask.expires_at.is_none() && !ask.is_escalated);
+    unstarted.map_or(Ok(()), |ask| {
+        tx.ask_save(&Ask { expires_at: ask.question.timeout.map(|it| now + millis(it.after)), ..ask })
+    })
+}
+
 /// Applies the timeout of an ask whose time is up. Nothing is ever picked for the person.
 pub fn expire(tx: &Tx, mut ask: Ask, now: Millis) -> Result<Run> {
-    if ask.question.on_timeout != Some(OnTimeout::Escalate) {
+    if ask.question.timeout.is_none_or(|timeout| timeout.action != OnTimeout::Escalate) {
         return resolve(tx, ask, Resolution::TimedOut, now);
     }
     (ask.is_escalated, ask.expires_at) = (true, None);

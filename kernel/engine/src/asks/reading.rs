@@ -121,7 +121,7 @@ mod tests {
             candidates: labels.map(|labels| labels.iter().map(candidate).collect()),
             audience: Default::default(),
             stamp: String::new(),
-            on_timeout: None,
+            timeout: None,
             escalate_to: Vec::new(),
         };
         match text(&question, reply) {

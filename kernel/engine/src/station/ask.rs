@@ -33,7 +33,7 @@ impl Workshop {
         let answered = visit.ask.as_ref().filter(|asked| asked.question.stamp == stamp);
         let can_ask = self.flow.egress_for(Purpose::Hitl).next().is_some() || ask.candidates.is_none();
         let (choice, why) = match answered
-            .and_then(|asked| Some((asked.resolution.as_ref()?, asked.question.on_timeout)))
+            .and_then(|asked| Some((asked.resolution.as_ref()?, asked.question.timeout.map(|it| it.action))))
         {
             Some((Resolution::Answered { choice, .. }, _)) => (Some(choice), ""),
             Some((Resolution::TimedOut, Some(OnTimeout::Proceed))) => (None, "nobody answered in time"),
@@ -84,9 +84,9 @@ impl Workshop {
         let includes_outsiders =
             self.flow.ingress.iter().filter_map(|binding| binding.chat()).any(|chat| chat.allow_external);
         let audience = Audience { listed: ask.approvers.clone(), includes_outsiders };
-        let on_timeout = self.flow.hold_timeout().map(|timeout| timeout.action);
+        let timeout = self.flow.hold_timeout();
         Ok(Setback::Asks(
-            Box::new(Question { text, candidates, audience, stamp, on_timeout, escalate_to: Vec::new() }),
+            Box::new(Question { text, candidates, audience, stamp, timeout, escalate_to: Vec::new() }),
             attachments,
         ))
     }
