@@ -87,7 +87,9 @@ fn an_unclear_reply_gets_a_hint_and_chat_waits_behind_the_ask() {
     slack.await_whisper("UBOB", "a number from 1 to 3");
     slack.reply("UCAT", "could we make the whole thing a bit bigger", &ask);
     assert_eq!(slack.await_message("Newer requests are waiting").ts, ask.ts);
-    assert_eq!((slack.state().whispers.len(), world.events().len(), world.marks().len()), (2, 2, 0));
+    let with_file = slack.write_with_file("UCAT", "1", "new.txt", "text/plain", "content");
+    slack.announce(Message { thread_ts: ask.thread_ts.clone(), ..with_file });
+    assert_eq!((slack.state().whispers.len(), world.events().len(), world.marks().len()), (2, 3, 0));
     assert_eq!(slack.saying("is held").len(), 0);
 }
 

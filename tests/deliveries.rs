@@ -111,6 +111,19 @@ fn the_listener_holds_a_completed_run_whose_file_is_refused() {
 }
 
 #[test]
+fn the_status_does_not_say_done_before_the_file_is_there() {
+    let (world, slack) = delivering("await go; echo x > a", "files: [a]");
+    slack.fail("files.getUploadURLExternal", &[Fault::Answer("service_unavailable"); 2]);
+    slack.fail("chat.postMessage", &[Fault::Answer("channel_not_found")]);
+    let kernel = world.spawn("run flow.yaml");
+    slack.await_message("Working on it");
+    world.release("go");
+    slack.await_message("Done.");
+    assert_eq!(slack.uploads().len(), 1);
+    Ran::of(kernel).exits(0);
+}
+
+#[test]
 fn a_long_message_is_split_and_no_part_is_repeated() {
     let (world, slack) = delivering("seq 1500 > notes.md; echo '## End' >> notes.md", "message: notes.md");
     slack.state().drops_metadata = true;

@@ -145,7 +145,8 @@ fn attachments_arrive_under_safe_names_and_a_login_page_is_not_taken_for_one() {
         World::with_flow(&[sh("read", "mark $(ls attachments | cut -d- -f2-) $(cat attachments/*)", "")], ingress);
     let slack = Slack::with_socket(&mut world);
     let _listener = slack.listen(&world);
-    slack.say("UANN", "no file");
+    slack.say("UANN", &format!("<@{BOT}> no file"));
+    slack.await_whisper("UANN", "with a file attached (image)");
     slack.announce(slack.write_with_file("UANN", "", "notes.txt", "text/plain", "the wrong kind"));
     slack.state().lacks_files_read = true;
     slack.announce(slack.write_with_file("UANN", "", "../../my $(café).PNG", "image/png", "exactly twenty bytes"));

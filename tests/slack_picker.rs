@@ -63,7 +63,7 @@ impl Scene {
             "\u{feff}b\r\na\r\nb\r\n",
         );
         self.slack.announce(request.clone());
-        self.endure("the ask", |slack| !slack.saying("3 lines, 2 of them different").is_empty());
+        self.endure("the ask", |slack| !slack.saying("Lines: 3. Different ones: 2.").is_empty());
         in_the_middle(self);
         self.slack.reply("UANN", "drop repeats", &request);
         let said = |slack: &Slack, text| slack.saying(text).len() == 1;
@@ -111,7 +111,7 @@ fn a_kill_after_any_call_repeats_nothing() {
 fn under_dev_the_terminal_answers() {
     let world = copy_of_the_flow("socket");
     let mut dev = Listener::of(world.command("dev . --sample --port 0").stdin(Stdio::piped()).spawn().unwrap());
-    dev.await_output("5 lines, 3 of them different");
+    dev.await_output("Lines: 5. Different ones: 3.");
     dev.process.stdin.as_ref().unwrap().write_all(b"9\n= PEAR\n").unwrap();
     dev.await_output("I could not tell what you chose");
     dev.await_output("Here you are.");

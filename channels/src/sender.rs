@@ -143,7 +143,18 @@ impl Sender {
             }
             (Call::Post, _) => {
                 self.store.sync()?;
-                let at = slack.post(&place.post(), &message.body, message.progress.parts_sent, time_left(message)?)?;
+                let at =
+                    match slack.post(&place.post(), &message.body, message.progress.parts_sent, time_left(message)?) {
+                        // Only a public channel is sure to be found by its name.
+                        Err(SlackError::Permanent(said))
+                            if said.contains("channel_not_found") && !is_channel_id(&place.channel) =>
+                        {
+                            (message.state, message.next_at) = (SendState::Pending, Some(now()));
+                            let id = channels.channel_id(&mut self.store, &place.channel)??;
+                            return if is_channel_id(&id) { Ok(()) } else { Err(SlackError::Permanent(said).into()) };
+                        }
+                        posted => posted?,
+                    };
                 if !is_channel_id(&place.channel) {
                     self.store.write(|tx| tx.fact_put(&name_fact(slack, &place.channel), &at.channel))?;
                 }
@@ -190,6 +201,14 @@ impl Sender {
     fn claim(&mut self, slack: &Slack, message: &mut Message, call: Call, lane: &Lane) -> Result<(), Hitch> {
         let claimed = self.store.write(|tx| {
             let now = now();
+            // A status must not say that all is done while the result is still on its way.
+            if call == Call::Edit
+                && message.purpose == Purpose::Status
+                && let Some(owed_at) = tx.deliveries_next_at(message.pass)?
+            {
+                message.next_at = Some(owed_at.clamp(now, now + SETTLING_MS) + YIELD_MS);
+                return Ok(tx.message_save(message, now).map(|_| false)?);
+            }
             let stands_aside =
                 call == Call::Post && message.purpose == Purpose::Status && tx.message_is_outranked(message, now)?;
             if let Err(until) = if stands_aside { Err(now + YIELD_MS) } else { lane.enter(tx, now)? } {
@@ -277,7 +296,7 @@ fn set_back(message: &mut Message, error: SlackError, call: Call) -> Option<Mill
     if gives_up {
         message.progress = Progress { parts_sent: message.progress.parts_sent, ..Progress::default() };
     }
-    tracing::warn!(run = %message.run_id, "a {} message {verdict}: {error}", message.purpose);
+    tracing::warn!(run = %message.run_id, purpose = %message.purpose, "a message {verdict}: {error}");
     (message.state, message.error) = (state, Some(error.to_string()));
     pause
 }

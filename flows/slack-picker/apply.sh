@@ -4,5 +4,6 @@ case $(cat choice.txt) in
     sort) sort lines.txt ;;
     unique) awk '!seen[$0]++' lines.txt ;;
     count) sort lines.txt | uniq -c | sort -rn ;;
-    *) grep -iF -f choice.txt lines.txt || echo "No line contains that." ;;
-esac
+    *) grep -iF -f choice.txt lines.txt || true ;;
+esac > result.txt
+[ -s result.txt ] || echo "No lines are left." > result.txt

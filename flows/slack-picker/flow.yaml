@@ -3,9 +3,14 @@
 flow: slack-picker
 
 stations:
+  - id: list
+    worker: { builtin: template, template_file: files.liquid, role: fetching your file }
+    inputs: [event.json]
+    outputs: [files.txt]
+
   - id: read
     worker: { command: sh, args: [read.sh], role: reading your file }
-    inputs: [event.json]
+    inputs: [files.txt]
     outputs: [summary.txt]
 
   - id: choose
@@ -13,7 +18,7 @@ stations:
     check:
       kind: rank
       candidates_from: options.json
-      ask_template: "Your file has {{ summary | strip }}. What shall I do with them?"
+      ask_template: "{{ summary | strip }} What shall I do with them?"
       selection_out: choice.json
 
   - id: name-choice

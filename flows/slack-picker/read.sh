@@ -1,8 +1,9 @@
-# Copies the newest attachment to lines.txt, without Windows line ends, and describes it.
+# Joins the new attachments into lines.txt, without Windows line ends. With none, the last ones are used again.
 set -eu
-newest=
-for file in attachments/*; do
-    if [ -z "$newest" ] || [ "$file" -nt "$newest" ]; then newest=$file; fi
-done
-awk 'NR == 1 { sub(/^\357\273\277/, "") } { sub(/\r$/, ""); print }' < "$newest" > lines.txt
-echo "$(wc -l < lines.txt) lines, $(sort -u lines.txt | wc -l) of them different"
+if [ -s files.txt ]; then
+    while read -r file; do
+        awk 'NR == 1 { sub(/^\357\273\277/, "") } { sub(/\r$/, ""); print }' < "$file"
+    done < files.txt > lines.txt
+fi
+touch lines.txt
+echo "Lines: $(wc -l < lines.txt). Different ones: $(sort -u lines.txt | wc -l)."

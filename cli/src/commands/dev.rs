@@ -107,7 +107,7 @@ fn greeting(flows: &[Flow], card: &ListenerCard, home: &Home) -> String {
     for (flow, binding) in flows.iter().flat_map(|flow| flow.ingress.iter().map(move |binding| (flow, binding))) {
         let secret = card.secrets.0.get(&binding.secret_env).map(|secret| format!("={secret}")).unwrap_or_default();
         lines.push(format!(
-            "  {}: POST {}, signed with {}{secret}",
+            "  {}: POST {}, signed here with {}{secret}",
             flow.name,
             binding.route().unwrap_or(send::SLACK_ROUTE),
             binding.secret_env

@@ -90,12 +90,17 @@ impl Checkup {
         let missing = identity.scopes.map(|granted| {
             scopes.iter().copied().filter(|it| !granted.iter().any(|has| has == it)).collect::<Vec<_>>()
         });
-        let verdict = match missing {
-            Some(missing) if missing.is_empty() => Ok(()),
-            Some(missing) => Err(format!("add {} to the app and reinstall it", missing.join(", "))),
-            None => Err("Slack did not list the token's scopes".to_owned()),
-        };
-        self.report(format_args!("the bot has the scopes {}", Vec::from_iter(scopes).join(", ")), verdict)?;
+        let scopes = Vec::from_iter(scopes).join(", ");
+        match missing {
+            Some(missing) => {
+                let fix = format!("add {} to the app and reinstall it", missing.join(", "));
+                self.report(
+                    format_args!("the bot has the scopes {scopes}"),
+                    missing.is_empty().then_some(()).ok_or(fix),
+                )?;
+            }
+            None => self.out.line(format_args!("?     Slack did not list the bot's scopes; it needs {scopes}"))?,
+        }
 
         let by_socket = bindings().filter(|binding| binding.chat().is_some_and(|chat| chat.by_socket));
         for variable in

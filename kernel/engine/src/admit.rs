@@ -126,7 +126,7 @@ fn join(tx: &Tx, flow: &Flow, Arrival { event, subject }: &Arrival, mut run: Run
         stop = Some(Request::Withdraw);
         (Admission::Withdrawn, SpawnState::Applied)
     } else if let Some(max) = max_passes {
-        refusal = Some(("pass_limit", format!("the run has had its {max} passes (`max_passes`)")));
+        refusal = Some(("pass_limit", format!("the run has reached `max_passes: {max}`")));
         (Admission::PassLimit, SpawnState::Refused)
     } else if run.pass_open && run.outcome == Some(Outcome::Halted) && run.due_at.is_none() {
         refusal = Some(("not_appendable", format!("the run has halted and needs `conduit resume --run {id}`")));

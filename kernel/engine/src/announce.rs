@@ -5,6 +5,7 @@ use conduit_store::{Ask, Body, Button, Millis, NewMessage, Outcome, Run, RunSeq,
 
 use crate::asks;
 use crate::board::{Board, ROOT};
+use crate::station::NO_SELECTION;
 
 /// The kind of channel that takes the alerts of a served flow which names no other.
 pub const LOG_CHANNEL: &str = "log";
@@ -46,6 +47,9 @@ impl Announcer<'_> {
                     Outcome::Held if board.only_asks() => "Waiting for an answer.".to_owned(),
                     Outcome::Held => format!("Paused at “{step}”: somebody has to look at it."),
                     Outcome::Halted => "Stopped before the end. Somebody has to restart it.".to_owned(),
+                    Outcome::Scrapped if root.reason.as_ref().is_some_and(|it| it.starts_with(NO_SELECTION)) => {
+                        "Stopped, because the question got no answer.".to_owned()
+                    }
                     Outcome::Scrapped => format!("Sorry, this did not get past “{step}”."),
                     Outcome::Cancelled => format!("Stopped: {}.", self.run.reason.as_deref().unwrap_or("cancelled")),
                 };
@@ -83,9 +87,11 @@ impl Announcer<'_> {
         let (Run { id, passes, fence, .. }, reason) = (self.run, self.run.reason.as_deref().unwrap_or_default());
         let (name, what, advice) = match self.run.outcome {
             Some(Outcome::Held) if board.only_asks() => return Ok(false),
-            Some(Outcome::Held) => {
-                (HELD_ALERTS, "is held", format!("Go on with `conduit retry --run {id}`, or `conduit cancel` it."))
-            }
+            Some(Outcome::Held) => (
+                HELD_ALERTS,
+                "is held",
+                format!("Go on with `conduit retry --run {id}`, or end it with `conduit cancel --run {id}`."),
+            ),
             Some(Outcome::Scrapped) => {
                 ("alerts/scrapped/", "was scrapped", format!("`conduit logs {id}` shows its output."))
             }

@@ -262,6 +262,12 @@ impl Tx<'_> {
         Ok(self.first(sql, params![message.seq, now], |_| Ok(()))?.is_some())
     }
 
+    /// When the pass's deliveries that are still on their way will next be looked at.
+    pub fn deliveries_next_at(&self, pass: PassKey) -> Result<Option<Millis>> {
+        let sql = "SELECT min(+next_at) FROM outbox WHERE run = ?1 AND pass = ?2 AND purpose = 'delivery'";
+        self.one(sql, params![pass.run.0, pass.number], |row| row.get(0))
+    }
+
     /// Whether senders have given up on a result or a question that has to come before this one.
     pub fn message_follows_a_failure(&self, message: &Message) -> Result<bool> {
         self.one(

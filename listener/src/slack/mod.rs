@@ -18,10 +18,11 @@ use conduit_store::{ChatContext, Origin, Posted, Store, now};
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Value, json};
 
-use crate::reply::Refusal;
+use crate::reply::{Outcome, Receipt, Refusal};
 use crate::writer::{Arrivals, Writer};
 use crate::{ListenError, Shared, delivery};
 
+const REFUSED: &str = "This conversation cannot take any more requests. Please start a new one.";
 const NOT_ALLOWED: &str = "You are not among the people who may start this.";
 
 /// The app tokens, or the signing secrets: those of the bindings, and the usual one, which brings answers and clicks
@@ -89,7 +90,10 @@ pub(crate) async fn take(
         aside.get_or_insert("No flow takes that command here.".to_owned());
     }
     if gesture.is_some() || !arrivals.is_empty() {
-        match writer.store(gesture, arrivals, None).await.inspect_err(|_| shared.catch_up.incur())?.response {
+        let stored = writer.store(gesture, arrivals, None).await.inspect_err(|_| shared.catch_up.incur())?;
+        let is_refusal = |receipt: &Receipt| matches!(receipt.outcome, Outcome::PassLimit | Outcome::RunNotAppendable);
+        match stored.response {
+            _ if stored.receipts.iter().any(is_refusal) => aside = Some(REFUSED.to_owned()),
             Response::Unrelated => {}
             Response::Declined(why) => aside = Some(why),
             Response::Repeated | Response::Taken(_) => aside = None,
@@ -117,12 +121,19 @@ pub(crate) async fn take(
 fn gesture(heard: &Heard, is_late: bool) -> Option<Gesture> {
     let at = |ts: &str| Posted { channel: heard.channel.clone(), id: ts.to_owned() };
     let (key, kind) = match &heard.deed {
-        Deed::Message { ts, .. } => {
+        // Whoever sends a file wants it worked on, whatever the words are.
+        Deed::Message { .. } if !heard.files.is_empty() => return None,
+        Deed::Message { ts, mentions_us } => {
             let written = ts.clone();
             let older_than = Box::new(move |ask: &Posted| is_before(&written, &ask.id));
             (
                 ts.clone(),
-                GestureKind::Reply { thread: at(heard.thread_ts.as_ref()?), text: heard.text.clone(), older_than },
+                GestureKind::Reply {
+                    thread: at(heard.thread_ts.as_ref()?),
+                    text: heard.text.clone(),
+                    is_addressed: *mentions_us,
+                    older_than,
+                },
             )
         }
         Deed::Reaction { to_ts, emoji } => {
@@ -164,6 +175,10 @@ fn arrivals(
     aside: &mut Option<String>,
 ) -> Result<Arrivals, Refusal> {
     let (mut arrivals, mut body) = (Arrivals::new(), None);
+    // Only somebody who addressed us expects an answer, and only to one copy.
+    let addressed =
+        heard.is_direct() || matches!(heard.deed, Deed::Command { .. } | Deed::Message { mentions_us: true, .. });
+    let expects_answer = addressed && inbound.payload["event"]["type"] != "app_mention" && !inbound.is_late;
     for served in shared.catalog.flows().values() {
         for (index, binding) in served.flow.ingress.iter().enumerate() {
             let Some(chat) = binding.chat() else { continue };
@@ -179,11 +194,7 @@ fn arrivals(
                 continue;
             };
             if !chat.audience().admits(&heard.user, heard.is_outsider) {
-                // Only somebody who addressed us expects an answer.
-                let addressed = heard.is_direct()
-                    || matches!(heard.deed, Deed::Command { .. } | Deed::Message { mentions_us: true, .. });
-                let is_second_copy = inbound.payload["event"]["type"] == "app_mention" || inbound.is_late;
-                *aside = (addressed && !is_second_copy).then(|| NOT_ALLOWED.to_owned());
+                *aside = expects_answer.then(|| NOT_ALLOWED.to_owned());
                 continue;
             }
             let text = match &body {
@@ -202,6 +213,9 @@ fn arrivals(
             let lacks_file = !chat.require_files.as_ref().is_none_or(has_kind);
             let follows_up = follows_up || (lacks_file && heard.thread_ts.is_some() && !binding.run_key.is_empty());
             if lacks_file && !follows_up {
+                let kinds = chat.require_files.iter().flatten().map(String::as_str).collect::<Vec<_>>().join(" or ");
+                let kinds = if kinds.is_empty() { kinds } else { format!(" ({kinds})") };
+                *aside = expects_answer.then(|| format!("Please send that again with a file attached{kinds}."));
                 continue;
             }
             match delivery::arrival(served, binding, &event, event_id(&binding.event_id, heard, &event)) {

@@ -43,6 +43,7 @@ pub enum GestureKind {
     Reply {
         thread: Posted,
         text: String,
+        is_addressed: bool,
         older_than: Box<dyn Fn(&Posted) -> bool + Send>,
     },
 }
@@ -71,7 +72,7 @@ pub fn respond(tx: &Tx, gesture: &Gesture, now: Millis) -> Result<Response> {
                 None => Response::Unrelated,
             }
         }
-        GestureKind::Reply { thread, text, older_than } => {
+        GestureKind::Reply { thread, text, is_addressed, older_than } => {
             let mut asks = tx.asks_in_thread(thread)?;
             let could_answer = |ask: &Ask| matches!(reading::text(&ask.question, text), Reading::Choice(_));
             if gesture.is_late && asks.iter().any(|(ask, posted)| posted.is_none() && could_answer(ask)) {
@@ -80,6 +81,8 @@ pub fn respond(tx: &Tx, gesture: &Gesture, now: Millis) -> Result<Response> {
             // It answers nothing that was asked after it was written.
             let may_be_stale = gesture.is_late || asks.len() > 1;
             asks.retain(|(_, posted)| !(may_be_stale && posted.as_ref().is_some_and(older_than)));
+            // With no question open, to address us is to ask for something new.
+            asks.retain(|(ask, _)| ask.resolution.is_none() || !is_addressed);
             let mut asks: Vec<Ask> = asks.into_iter().map(|(ask, _)| ask).collect();
             // An ask that was escalated to its own thread is there twice.
             asks.sort_by(|a, b| a.token.cmp(&b.token));
@@ -173,7 +176,10 @@ fn decide(tx: &Tx, gesture: &Gesture, ask: Ask, choice: Choice, now: Millis) -> 
         return Ok(Response::Declined(format!("Only {who} can answer that question, so your answer was not counted.")));
     }
     if let Some(earlier) = &ask.resolution {
-        return Ok(Response::Declined(format!("That question was already settled: {}.", describe(earlier))));
+        return Ok(Response::Declined(format!(
+            "That question was already settled: {}. Mention me to ask for something else.",
+            describe(earlier)
+        )));
     }
     let by = Some(gesture.person.clone());
     resolve(tx, ask, Resolution::Answered { choice, by }, now).map(|run| Response::Taken(run.id))

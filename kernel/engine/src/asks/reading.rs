@@ -4,6 +4,9 @@ use conduit_store::{Candidate, Choice, Question};
 
 const APPROVALS: &[&str] = &["approve", "approved", "yes", "lgtm"];
 const REJECTIONS: &[&str] = &["reject", "rejected", "no"];
+/// Too vague to act on, but worth a hint.
+const LEANINGS: &[&str] = &["yes", "yep", "yeah", "ok", "okay", "sure", "nope", "looks good", "go ahead", "ship it"];
+const ORDINALS: &[&str] = &["first", "second", "third", "fourth", "fifth", "last"];
 const APPROVING_EMOJI: &[&str] = &["+1", "thumbsup", "white_check_mark", "heavy_check_mark"];
 const REJECTING_EMOJI: &[&str] = &["-1", "thumbsdown", "x"];
 const NUMBER_EMOJI: &[&str] = &["one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "keycap_ten"];
@@ -89,7 +92,8 @@ fn pick(question: &Question, candidates: &[Candidate], text: &str) -> Reading {
 }
 
 fn mentions_a_number(said: &str) -> bool {
-    let is_number = |word: &str| bare(word.trim_end_matches([',', '?'])).parse::<u64>().is_ok();
+    let is_number =
+        |word: &str| ORDINALS.contains(&word) || bare(word.trim_end_matches([',', '?'])).parse::<u64>().is_ok();
     said.split(' ').count() <= ATTEMPT_WORDS_MAX && said.split(' ').any(is_number)
 }
 
@@ -99,6 +103,8 @@ fn verdict(question: &Question, text: &str) -> Reading {
     let (first, note) = (bare(first), rest.trim_start_matches(|c: char| c.is_whitespace() || ":,-–—".contains(c)));
     let resembles =
         |word: &&str| word.len() > 4 && strsim::normalized_damerau_levenshtein(&first, word) >= SIMILARITY_MIN;
+    let opens_with =
+        |words: &&str| said.strip_prefix(words).is_some_and(|rest| !rest.starts_with(char::is_alphanumeric));
     match said.parse().ok().and_then(|number| numbered(question, number)) {
         Some(choice) => Reading::Choice(choice),
         None if APPROVALS.contains(&said.as_str()) => Reading::Choice(Choice::Approve),
@@ -106,6 +112,7 @@ fn verdict(question: &Question, text: &str) -> Reading {
         // "no idea" is conversation, so only the word itself takes a note.
         None if first == "reject" || first == "rejected" => Reading::Choice(Choice::Reject(Some(note.to_owned()))),
         None if said.parse::<u64>().is_ok() || APPROVALS.iter().chain(REJECTIONS).any(resembles) => Reading::Unclear,
+        None if LEANINGS.iter().chain(&["no,", "no:"]).any(opens_with) => Reading::Unclear,
         None => Reading::Chat,
     }
 }
@@ -146,6 +153,7 @@ mod tests {
             ("2 or 3", "Unclear"),
             ("=", "Unclear"),
             ("wram", "Unclear"),
+            ("the second one", "Unclear"),
             ("not warm", "Unclear"),
             ("thanks!", "Chat"),
             ("I was away for 2 days and missed this", "Chat"),
@@ -166,7 +174,9 @@ mod tests {
             ("approve if legal agrees", "Unclear"),
             ("aprove", "Unclear"),
             ("no idea", "Chat"),
-            ("yes but why", "Chat"),
+            ("yes but why", "Unclear"),
+            ("no, make it shorter", "Unclear"),
+            ("yesterday's was better", "Chat"),
         ];
         for (reply, meaning) in cases {
             assert_eq!(read(None, reply), meaning, "{reply:?}");

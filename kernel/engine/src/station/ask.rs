@@ -13,7 +13,7 @@ use crate::visit::{Setback, Verdict, Visit};
 
 const CANDIDATES_MAX: usize = 50;
 const CANDIDATES_BYTES_MAX: usize = 1 << 20;
-const NO_SELECTION: &str = "no selection made";
+pub(crate) const NO_SELECTION: &str = "no selection made";
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected each to be a string, or an object with the strings `id` and `label`")]

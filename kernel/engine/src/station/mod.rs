@@ -23,6 +23,7 @@ use crate::site::Site;
 use crate::slots::Hands;
 use crate::visit::{Product, Report, Setback, Verdict, Visit};
 use crate::workspace::Workspace;
+pub(crate) use ask::NO_SELECTION;
 pub(crate) use command::MARKER;
 pub(crate) use stamp::Scrutiny;
 pub use transfer::{FILE_BYTES_MAX, Fetcher};
