@@ -188,6 +188,7 @@ fn kills_at_random_moments_lose_no_event_and_repeat_no_finished_station() {
 
     for round in 0..12 {
         let listener = world.listen();
+        acknowledged.push(listener.deliver(&format!("first-{round}"), json!({})).is_acknowledged());
         let address = listener.address.clone();
         let sending = std::thread::spawn(move || {
             let send = |n| {
@@ -198,10 +199,7 @@ fn kills_at_random_moments_lose_no_event_and_repeat_no_finished_station() {
                     b"{}",
                 )
             };
-            (0..6)
-                .map_while(|n| send(n).ok())
-                .map(|reply| reply.body["run_id"].as_str().unwrap().to_owned())
-                .collect::<Vec<_>>()
+            (0..6).map_while(|n| send(n).ok()).map(|reply| reply.is_acknowledged()).collect::<Vec<_>>()
         });
         for _ in 0..random.u32(0..4) {
             // The pause picks the moment of the kill; nothing waits for it.
@@ -221,7 +219,9 @@ fn kills_at_random_moments_lose_no_event_and_repeat_no_finished_station() {
     for (run, step) in world.marks().iter().filter_map(|mark| mark.split_once(' ')) {
         steps.entry(run.to_owned()).or_default().push(step.parse().unwrap());
     }
-    assert!(acknowledged.len() > 12 && acknowledged.iter().all(|id| runs.iter().any(|run| run["run_id"] == *id)));
+    for id in &acknowledged {
+        assert!(runs.iter().any(|run| run["run_id"] == *id), "{id} was acknowledged and lost");
+    }
     for run in runs {
         let mut seen = steps.remove(run["run_id"].as_str().unwrap()).unwrap();
         assert!(seen.is_sorted() && seen.iter().filter(|step| **step == 2).count() <= 1, "{seen:?} in {run}");

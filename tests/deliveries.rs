@@ -124,6 +124,17 @@ fn the_status_does_not_say_done_before_the_file_is_there() {
 }
 
 #[test]
+fn the_id_of_a_channel_that_has_gone_is_not_kept() {
+    let (world, slack) = one_file();
+    world.run().exits(0);
+    slack.fail("chat.postMessage", &[Fault::Answer("channel_not_found")]);
+    slack.fail("conversations.info", &[Fault::Answer("channel_not_found")]);
+    assert_eq!(slack.calls_to("conversations.list"), 0);
+    world.conduit("run flow.yaml").exits(0);
+    assert_eq!((slack.calls_to("conversations.list"), slack.uploads().len()), (2, 2));
+}
+
+#[test]
 fn a_long_message_is_split_and_no_part_is_repeated() {
     let (world, slack) = delivering("seq 1500 > notes.md; echo '## End' >> notes.md", "message: notes.md");
     slack.state().drops_metadata = true;

@@ -63,6 +63,24 @@ impl Channels {
         Ok(found)
     }
 
+    /// Forgets the id that is kept for a name if Slack says that the name has moved on, as when a channel is made anew.
+    pub fn recheck_name(&self, store: &mut Store, target: &str) -> Result<(), StoreError> {
+        let Some(slack) = &self.slack else { return Ok(()) };
+        let fact = name_fact(slack, target);
+        let is_stale = |id: String| match slack.channel(&id) {
+            Ok(channel) => {
+                let is_renamed = channel["name"].as_str().is_some_and(|name| name != target.trim_start_matches('#'));
+                is_renamed || channel["is_archived"] == true
+            }
+            Err(error) => error.to_string().contains("channel_not_found"),
+        };
+        if store.read(|tx| tx.fact(&fact))?.is_some_and(is_stale) {
+            store.write(|tx| tx.fact_forget(&fact))
+        } else {
+            Ok(())
+        }
+    }
+
     pub(crate) fn print(&self, to: &Address, purpose: &str, body: &Body) {
         let file = body.file.as_ref().map(|file| format!("{}: {}", file.name, file.path.display())).unwrap_or_default();
         let footer = format!("{} {}", body.footer, body.person.as_deref().unwrap_or_default());

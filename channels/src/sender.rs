@@ -103,6 +103,9 @@ impl Sender {
             Err(Hitch::Store(error)) => return Err(error),
             Err(Hitch::Yielded) => return Ok(()),
         };
+        if message.state == SendState::Failed {
+            channels.recheck_name(&mut self.store, &message.to.target)?;
+        }
         let is_due = self.store.write(|tx| -> Result<_, EngineError> {
             pause.map_or(Ok(()), |until| lane.pause(tx, until))?;
             let saved = settle(tx, &mut message)?;

@@ -38,6 +38,7 @@ pub(crate) fn secret(settings: &Settings, variable: &str) -> Option<SecretString
 
 fn resolve(channels: &Channels, store: &mut Store, name: &str) -> Result<String, ListenError> {
     const PAUSES_MAX: usize = 5;
+    channels.recheck_name(store, name)?;
     for _ in 0..PAUSES_MAX {
         match channels.channel_id(store, name)? {
             Err(SlackError::RateLimited(pause)) => std::thread::sleep(pause),

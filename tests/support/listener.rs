@@ -25,6 +25,13 @@ pub struct Reply {
 }
 
 impl Reply {
+    /// Returns the run's id.
+    #[track_caller]
+    pub fn is_acknowledged(&self) -> String {
+        assert_eq!(self.status, 200, "{}", self.body);
+        self.body["run_id"].as_str().unwrap().to_owned()
+    }
+
     /// Returns the run's id, if the reply names one.
     #[track_caller]
     pub fn is(&self, outcome: &str) -> String {

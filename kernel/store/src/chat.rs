@@ -17,6 +17,10 @@ impl Tx<'_> {
         self.change(sql, params![name, to_json(value)?]).map(drop)
     }
 
+    pub fn fact_forget(&self, name: &str) -> Result<()> {
+        self.change("DELETE FROM chat_facts WHERE name = ?1", [name]).map(drop)
+    }
+
     pub fn reply_was_handled(&self, key: &str) -> Result<bool> {
         self.one("SELECT EXISTS (SELECT 1 FROM handled_replies WHERE reply = ?1)", [key], |row| row.get(0))
     }
