@@ -101,9 +101,23 @@ fn a_reaction_starts_a_run_on_the_message_that_it_is_on() {
         slack.react("UBOB", "eyes", &root);
         slack.react("UBOB", "+1::skin-tone-3", &message);
         slack.react("UCAT", "+1", &message);
+        world.await_marks(1);
         assert_ran(world, &["do this"]);
         assert_eq!(slack.await_message("Done.").thread_ts, Some(root.ts));
     });
+}
+
+#[test]
+fn a_reaction_is_acknowledged_before_its_message_is_read_and_survives_a_kill() {
+    let (world, slack) = echoing("socket", "channel: '#builds', trigger: reaction");
+    let listener = slack.listen(&world);
+    slack.fail("conversations.replies", &[Fault::HangBefore]);
+    slack.react("UBOB", "eyes", &slack.write("UANN", "do this", None));
+    wait_until("the call", || !slack.state().hung.is_empty());
+    drop(listener);
+    let _listener = slack.listen(&world);
+    assert_eq!(world.await_marks(1), ["do this"]);
+    world.await_all_complete();
 }
 
 #[test]

@@ -114,7 +114,8 @@ pub(super) fn render(body: &Body, part: usize, marker: &str) -> (String, String)
         let button = |(index, button): (usize, &conduit_store::Button)| {
             let fits = head(&button.label, label_max) == button.label;
             let label = if fits { escape(&button.label) } else { escape(head(&button.label, label_max - 1)) + "…" };
-            json!({ "type": "button", "action_id": format!("b{index}"), "value": button.value, "text": { "type": "plain_text", "text": label } })
+            let text = json!({ "type": "plain_text", "text": label });
+            json!({ "type": "button", "action_id": format!("b{index}"), "value": button.value, "text": text })
         };
         blocks.push(json!({ "type": "actions", "elements": row.iter().enumerate().map(button).collect::<Value>() }));
     }

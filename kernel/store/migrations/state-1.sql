@@ -182,3 +182,8 @@ CREATE TABLE chat_facts (
     name TEXT PRIMARY KEY,
     value TEXT NOT NULL
 );
+
+CREATE TABLE deferred_payloads (
+    seq INTEGER PRIMARY KEY,
+    payload TEXT NOT NULL
+);

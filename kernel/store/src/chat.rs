@@ -21,6 +21,20 @@ impl Tx<'_> {
         self.change("DELETE FROM chat_facts WHERE name = ?1", [name]).map(drop)
     }
 
+    /// Keeps a payload that has to be looked into before it can become an event.
+    pub fn payload_defer(&self, payload: &serde_json::Value) -> Result<()> {
+        self.change("INSERT INTO deferred_payloads (payload) VALUES (?1)", [to_json(payload)?]).map(drop)
+    }
+
+    pub fn payload_next_deferred(&self) -> Result<Option<(i64, serde_json::Value)>> {
+        let sql = "SELECT seq, payload FROM deferred_payloads ORDER BY seq LIMIT 1";
+        self.first(sql, [], |row| Ok((row.get(0)?, row.json(1)?)))
+    }
+
+    pub fn payload_forget(&self, seq: i64) -> Result<()> {
+        self.change("DELETE FROM deferred_payloads WHERE seq = ?1", [seq]).map(drop)
+    }
+
     pub fn reply_was_handled(&self, key: &str) -> Result<bool> {
         self.one("SELECT EXISTS (SELECT 1 FROM handled_replies WHERE reply = ?1)", [key], |row| row.get(0))
     }

@@ -1,11 +1,12 @@
 //! Reads from history what was said while nobody was listening. Anything that was heard after all is a duplicate.
+//! Also takes in the events that needed a call to Slack, and so were only stored before their acknowledgement.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use conduit_adapters::slack::inbound::is_before;
+use conduit_adapters::slack::inbound::{SECRET_FIELDS, is_before};
 use conduit_adapters::slack::{Slack, SlackError};
 use conduit_engine::asks::REREAD_FACT;
 use conduit_store::{Millis, Posted, Store, StoreError, now};
@@ -73,6 +74,20 @@ impl Debt {
     }
 }
 
+/// Puts a payload on the disk, to be taken in from there.
+pub(super) fn defer(shared: &Shared, mut payload: Value) -> Result<(), Refusal> {
+    payload
+        .as_object_mut()
+        .into_iter()
+        .for_each(|fields| fields.retain(|name, _| !SECRET_FIELDS.contains(&name.as_str())));
+    let stored = Store::open(&shared.home).and_then(|mut store| {
+        store.write(|tx| tx.payload_defer(&payload))?;
+        store.sync()
+    });
+    shared.catch_up.incurred.notify_one();
+    stored.inspect_err(|error| tracing::error!("a Slack event was refused: {error}")).map_err(|_| Refusal::Unstored)
+}
+
 /// `None` while a socket is down.
 fn listening_until(shared: &Shared) -> Option<Millis> {
     let (has_sockets, sockets) = (!credentials(shared, true).is_empty(), shared.sockets.lock());
@@ -125,6 +140,10 @@ impl Reader<'_> {
             self.marked = Instant::now();
         }
         self.shared.catch_up.paid.store(gaps, SeqCst);
+        while let Some((seq, payload)) = block_in_place(|| self.store.read(|tx| tx.payload_next_deferred()))? {
+            self.hear(payload).await?;
+            block_in_place(|| self.store.write(|tx| tx.payload_forget(seq)))?;
+        }
         Ok(())
     }
 

@@ -67,7 +67,7 @@ pub(crate) fn learn_identity(shared: &Shared, store: &mut Store) -> Result<(), L
 
 pub(crate) struct Inbound<'a> {
     pub payload: Value,
-    /// What authenticated it. `None` for history, which we asked for ourselves.
+    /// What authenticated it. `None` for history, which we asked for ourselves, and for what was deferred.
     pub via: Option<&'a SecretString>,
     /// It may be older than what has been posted since.
     pub is_late: bool,
@@ -84,7 +84,9 @@ pub(crate) async fn take(
     }
     let Some(mut heard) = inbound::hear(&inbound.payload, shared.identity.get()) else { return Ok(None) };
     let (gesture, mut aside) = (gesture(&heard, inbound.is_late), None);
-    let arrivals = arrivals(shared, &mut heard, &inbound, &mut aside)?;
+    let Some(arrivals) = arrivals(shared, &mut heard, &inbound, &mut aside)? else {
+        return tokio::task::block_in_place(|| catch_up::defer(shared, inbound.payload)).map(|()| None);
+    };
     let is_command = matches!(heard.deed, Deed::Command { .. });
     if is_command && arrivals.is_empty() {
         aside.get_or_insert("No flow takes that command here.".to_owned());
@@ -168,12 +170,13 @@ fn triggers(chat: &Chat, is_keyed: bool, heard: &Heard) -> Option<bool> {
     }
 }
 
+/// `None` if Slack would have to be asked first, which would make the acknowledgement late.
 fn arrivals(
     shared: &Shared,
     heard: &mut Heard,
     inbound: &Inbound,
     aside: &mut Option<String>,
-) -> Result<Arrivals, Refusal> {
+) -> Result<Option<Arrivals>, Refusal> {
     let (mut arrivals, mut body) = (Arrivals::new(), None);
     // Only somebody who addressed us expects an answer, and only to one copy.
     let addressed =
@@ -196,6 +199,9 @@ fn arrivals(
             if !chat.audience().admits(&heard.user, heard.is_outsider) {
                 *aside = expects_answer.then(|| NOT_ALLOWED.to_owned());
                 continue;
+            }
+            if matches!(heard.deed, Deed::Reaction { .. }) && inbound.via.is_some() && shared.channels.slack().is_ok() {
+                return Ok(None);
             }
             let text = match &body {
                 Some(text) => text,
@@ -232,7 +238,7 @@ fn arrivals(
     if !arrivals.is_empty() {
         *aside = None;
     }
-    Ok(arrivals)
+    Ok(Some(arrivals))
 }
 
 fn origin(heard: &Heard) -> Origin {
@@ -251,7 +257,7 @@ fn event_body(shared: &Shared, heard: &mut Heard, payload: &Value) -> Result<Str
             Err(error @ SlackError::Permanent(_)) => {
                 tracing::warn!("the message that was reacted to cannot be read: {error}")
             }
-            // Slack will send the event again.
+            // It stays deferred.
             Err(_) => return Err(Refusal::Unstored),
         }
     }
