@@ -275,3 +275,31 @@ fn talk_from_before_a_run_does_not_continue_it_when_history_is_read() {
     assert_ran(&world, &["now", "missed"]);
     assert_eq!(world.events().len(), 2);
 }
+
+#[test]
+fn a_follow_up_that_overtakes_the_reading_of_history_is_not_lost() {
+    let (world, slack) = echoing("events", "channel: '#builds', run_key: thread");
+    let listener = slack.listen(&world);
+    slack.say("UANN", "first");
+    slack.await_message("Done.");
+    drop(listener);
+    let root = slack.write("UANN", "missed", None);
+    slack.fail("conversations.history", &[Fault::Throttle; 2]);
+    let _listener = slack.listen(&world);
+    slack.reply("UANN", "early", &root);
+    wait_until("all three", || world.events().len() == 3);
+    world.await_all_complete();
+    assert!(world.marks().contains(&"early".to_owned()));
+}
+
+#[test]
+fn a_refused_app_token_does_not_stop_the_other_transport() {
+    let (mut world, slack) = echoing("events", "channel: '#builds', trigger: reaction");
+    world.set_env("SLACK_APP_TOKEN", "xapp-revoked");
+    let listener = slack.listen(&world);
+    listener.await_output("check the app token");
+    slack.react("UBOB", "eyes", &slack.write("UANN", "do this", None));
+    assert_eq!(world.await_marks(1), ["do this"]);
+    wait_until("history to be read", || slack.calls_to("conversations.history") > 0);
+    world.await_all_complete();
+}

@@ -152,7 +152,7 @@ impl Sender {
                         Err(SlackError::Permanent(said))
                             if said.contains("channel_not_found") && !is_channel_id(&place.channel) =>
                         {
-                            (message.state, message.next_at) = (SendState::Pending, Some(now()));
+                            (message.state, message.next_at, message.thread) = (SendState::Pending, Some(now()), None);
                             let id = channels.channel_id(&mut self.store, &place.channel)??;
                             return if is_channel_id(&id) { Ok(()) } else { Err(SlackError::Permanent(said).into()) };
                         }

@@ -216,11 +216,15 @@ fn decode(raw: &str, our_user: &str) -> String {
     text.trim().replace("&lt;", "<").replace("&gt;", ">").replace("&amp;", "&")
 }
 
+/// The moment in a message's `ts`.
+pub fn micros(ts: &str) -> Option<u64> {
+    let (secs, fraction) = ts.split_once('.')?;
+    format!("{secs}{fraction:0<6.6}").parse().ok()
+}
+
 /// Whether the first message was posted before the second.
 pub fn is_before(first_ts: &str, second_ts: &str) -> bool {
-    let moment =
-        |ts: &str| ts.split_once('.').and_then(|(secs, rest)| Some((secs.parse::<u64>().ok()?, rest.to_owned())));
-    moment(first_ts) < moment(second_ts)
+    micros(first_ts) < micros(second_ts)
 }
 
 #[cfg(test)]

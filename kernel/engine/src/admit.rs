@@ -58,12 +58,10 @@ pub fn admit(tx: &Tx, flow: &Flow, arrival: &Arrival) -> Result<Admitted, StoreE
     };
     let mut run = tx.run_find(&id)?;
     if subject.as_ref().is_some_and(|subject| subject.follows_up) {
-        // Talk from before there was a run must not continue it when history is read again.
-        let key = format!("{}/{}", event.flow, event.id);
-        run = if tx.reply_was_handled(&key)? { None } else { conversation(tx, event, run)? };
-        if run.is_none() {
-            tx.reply_mark_handled(&key, event.received_at)?;
-        }
+        run = conversation(tx, event, run)?;
+        // Talk from before the run was asked for must not continue it when history is read.
+        let begun_at: Option<u64> = run.as_ref().map(|run| tx.fact(&begun_fact(&run.id))).transpose()?.flatten();
+        run = run.filter(|_| event.chat.as_ref().map(|chat| chat.written_at) >= begun_at);
     }
     match run {
         Some(run) => join(tx, flow, arrival, run),
@@ -82,9 +80,16 @@ pub fn admit(tx: &Tx, flow: &Flow, arrival: &Arrival) -> Result<Admitted, StoreE
                 now,
             };
             tx.event_insert(event, tx.run_insert(&run)?, SpawnState::Accepted, None)?;
+            if let Some(chat) = event.chat.as_ref().filter(|_| subject.is_some()) {
+                tx.fact_put(&begun_fact(&id), &chat.written_at)?;
+            }
             quietly(Admission::Accepted, id)
         }
     }
+}
+
+fn begun_fact(run: &RunId) -> String {
+    format!("begun/{run}")
 }
 
 /// The keyed run that was started in the event's thread, or that opened it.

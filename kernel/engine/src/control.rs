@@ -85,6 +85,9 @@ pub fn retry(
         return Err(Refusal::Stopping(run.id).into());
     }
     tx.messages_requeue(run.latest_pass(), assume_done, now)?;
+    for ask in tx.asks_open(run.seq)?.iter().filter(|_| assume_done) {
+        crate::asks::start_clock(tx, &ask.token, now)?;
+    }
     if cards > 0 {
         run.ask(if assume_done { Request::AssumeDone } else { Request::Retry });
         run.mark_due(now);

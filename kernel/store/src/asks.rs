@@ -144,7 +144,7 @@ impl Tx<'_> {
     /// The asks that are or may be in a thread, oldest first, each with its message once that is known.
     pub fn asks_in_thread(&self, thread: &Posted) -> Result<Vec<(Ask, Option<Posted>)>> {
         let sql = "SELECT ask, posted FROM outbox WHERE thread = ?1 AND ask IS NOT NULL
-                     AND (posted IS NOT NULL OR state IN ('unsure', 'held')) ORDER BY seq";
+                     AND (posted IS NOT NULL OR state IN ('unsure', 'held', 'sent')) ORDER BY seq";
         self.placed_asks(sql, thread)
     }
 

@@ -49,6 +49,8 @@ pub struct NewEvent {
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct ChatContext {
     pub origin: Origin,
+    /// In microseconds on the chat's own clock; 0 if it does not say.
+    pub written_at: u64,
     pub attachments: Vec<Attachment>,
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use conduit_adapters::slack::inbound::{SECRET_FIELDS, is_before};
+use conduit_adapters::slack::inbound::{SECRET_FIELDS, is_before, micros};
 use conduit_adapters::slack::{Slack, SlackError};
 use conduit_engine::asks::REREAD_FACT;
 use conduit_store::{Millis, Posted, Store, StoreError, now};
@@ -88,11 +88,12 @@ pub(super) fn defer(shared: &Shared, mut payload: Value) -> Result<(), Refusal> 
     stored.inspect_err(|error| tracing::error!("a Slack event was refused: {error}")).map_err(|_| Refusal::Unstored)
 }
 
-/// `None` while a socket is down.
+/// `None` while a socket is down that may come back.
 fn listening_until(shared: &Shared) -> Option<Millis> {
     let (has_sockets, sockets) = (!credentials(shared, true).is_empty(), shared.sockets.lock());
-    let all_up = sockets.values().all(|socket| socket.connected) && (!has_sockets || !sockets.is_empty());
-    all_up.then(|| sockets.values().map(|socket| socket.heard_at).fold(now(), Millis::min))
+    let usable = || sockets.values().filter(|socket| !socket.refused);
+    let all_up = usable().all(|socket| socket.connected) && (!has_sockets || !sockets.is_empty());
+    all_up.then(|| usable().map(|socket| socket.heard_at).fold(now(), Millis::min))
 }
 
 /// Everything that was said in Slack before this moment has been taken in. `None` while that is not known.
@@ -109,7 +110,7 @@ pub(crate) async fn maintain(shared: Arc<Shared>, writer: Writer) {
     let mut reader = Reader { shared: &shared, writer, slack, store, marked: Instant::now() };
     loop {
         if is_heard(&shared)
-            && let Err(setback) = reader.tend().await
+            && let Err(setback) = reader.tend().await.and(reader.take_deferred().await)
         {
             tracing::warn!("catching up with Slack will be tried again: {setback}");
             sleep(RETRY_INTERVAL).await;
@@ -134,12 +135,18 @@ impl Reader<'_> {
             let flows = self.shared.catalog.flows();
             let channels: HashSet<&String> =
                 flows.values().flat_map(|served| served.channel_ids.iter().flatten()).collect();
+            // What a refused socket would have brought can only be read.
+            let is_deaf = self.shared.sockets.lock().values().any(|socket| socket.refused);
             for channel in channels {
-                self.advance(channel, scan, until).await?;
+                self.advance(channel, scan || is_deaf, until).await?;
             }
             self.marked = Instant::now();
         }
         self.shared.catch_up.paid.store(gaps, SeqCst);
+        Ok(())
+    }
+
+    async fn take_deferred(&mut self) -> Result<(), Setback> {
         while let Some((seq, payload)) = block_in_place(|| self.store.read(|tx| tx.payload_next_deferred()))? {
             self.hear(payload).await?;
             block_in_place(|| self.store.write(|tx| tx.payload_forget(seq)))?;
@@ -253,7 +260,7 @@ impl Reader<'_> {
 
     async fn hear_all(&mut self, channel: &str, mut messages: Vec<Value>) -> Result<(), Setback> {
         messages.retain(Value::is_object);
-        messages.sort_by(|a, b| (ts(a).len(), ts(a)).cmp(&(ts(b).len(), ts(b))));
+        messages.sort_by_key(|message| micros(ts(message)));
         let lacks_team = messages.iter().any(|message| message["team"].is_null() && message["bot_id"].is_null());
         let is_shared = lacks_team && self.is_shared(channel)? == Some(true);
         for mut event in messages {

@@ -17,6 +17,7 @@ use conduit_flow::{
 use conduit_store::{ChatContext, Origin, Posted, Store, now};
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Value, json};
+use tokio::task::block_in_place;
 
 use crate::reply::{Outcome, Receipt, Refusal};
 use crate::writer::{Arrivals, Writer};
@@ -84,9 +85,8 @@ pub(crate) async fn take(
     }
     let Some(mut heard) = inbound::hear(&inbound.payload, shared.identity.get()) else { return Ok(None) };
     let (gesture, mut aside) = (gesture(&heard, inbound.is_late), None);
-    let Some(arrivals) = arrivals(shared, &mut heard, &inbound, &mut aside)? else {
-        return tokio::task::block_in_place(|| catch_up::defer(shared, inbound.payload)).map(|()| None);
-    };
+    let arrivals = arrivals(shared, &mut heard, &inbound, &mut aside)?;
+    let (must_defer, arrivals) = (arrivals.is_none(), arrivals.unwrap_or_default());
     let is_command = matches!(heard.deed, Deed::Command { .. });
     if is_command && arrivals.is_empty() {
         aside.get_or_insert("No flow takes that command here.".to_owned());
@@ -96,6 +96,7 @@ pub(crate) async fn take(
         let is_refusal = |receipt: &Receipt| matches!(receipt.outcome, Outcome::PassLimit | Outcome::RunNotAppendable);
         match stored.response {
             _ if stored.receipts.iter().any(is_refusal) => aside = Some(REFUSED.to_owned()),
+            Response::Unrelated if must_defer => block_in_place(|| catch_up::defer(shared, inbound.payload))?,
             Response::Unrelated => {}
             Response::Declined(why) => aside = Some(why),
             Response::Repeated | Response::Taken(_) => aside = None,
@@ -227,7 +228,9 @@ fn arrivals(
             match delivery::arrival(served, binding, &event, event_id(&binding.event_id, heard, &event)) {
                 Ok(mut arrival) => {
                     let attachments = heard.files.iter().map(|file| file.attachment.clone()).collect();
-                    arrival.event.chat = Some(ChatContext { origin: origin(heard), attachments });
+                    let written = ["ts", "event_ts"].iter().find_map(|key| inbound.payload["event"][key].as_str());
+                    let written_at = written.and_then(inbound::micros).unwrap_or(0);
+                    arrival.event.chat = Some(ChatContext { origin: origin(heard), written_at, attachments });
                     arrival.subject.iter_mut().for_each(|subject| subject.follows_up = follows_up);
                     arrivals.push((Arc::clone(served), arrival));
                 }
@@ -252,7 +255,7 @@ fn origin(heard: &Heard) -> Origin {
 /// The payload, with what a flow usually wants of it at the top. For a reaction, that is the message that it is on.
 fn event_body(shared: &Shared, heard: &mut Heard, payload: &Value) -> Result<String, Refusal> {
     if let (Deed::Reaction { to_ts, .. }, Ok(slack)) = (&heard.deed, shared.channels.slack()) {
-        match tokio::task::block_in_place(|| slack.message(&heard.channel, to_ts)) {
+        match block_in_place(|| slack.message(&heard.channel, to_ts)) {
             Ok(found) => found.iter().for_each(|message| heard.take_content(message, "")),
             Err(error @ SlackError::Permanent(_)) => {
                 tracing::warn!("the message that was reacted to cannot be read: {error}")

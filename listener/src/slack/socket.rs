@@ -31,6 +31,8 @@ const TOKEN_SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 #[derive(Clone, Default, serde::Serialize)]
 pub(crate) struct Health {
     pub connected: bool,
+    /// Slack has refused its token, so there is no point in waiting for it.
+    pub refused: bool,
     /// When Slack was last heard before the latest gap, and when that ended.
     gap_from: Option<Millis>,
     gap_until: Option<Millis>,
@@ -111,6 +113,7 @@ impl Link {
                 }
                 Err(error @ SlackError::Permanent(_)) => {
                     failures = u32::MAX;
+                    self.health(|health| health.refused = true);
                     error.to_string()
                 }
                 Err(error) => error.to_string(),
@@ -139,7 +142,7 @@ impl Link {
             self.shared.catch_up.incur();
         }
         let had_gap = self.health(|health| {
-            health.heard_at = now();
+            (health.heard_at, health.refused) = (now(), false);
             health.gap_until = health.gap_until.or(health.gap_from.map(|_| now()));
             !std::mem::replace(&mut health.connected, true)
         });

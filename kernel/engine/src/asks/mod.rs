@@ -75,7 +75,10 @@ pub fn respond(tx: &Tx, gesture: &Gesture, now: Millis) -> Result<Response> {
         GestureKind::Reply { thread, text, is_addressed, older_than } => {
             let mut asks = tx.asks_in_thread(thread)?;
             let could_answer = |ask: &Ask| matches!(reading::text(&ask.question, text), Reading::Choice(_));
-            if gesture.is_late && asks.iter().any(|(ask, posted)| posted.is_none() && could_answer(ask)) {
+            let is_unplaced = |(ask, posted): &(Ask, Option<Posted>)| {
+                posted.is_none() && ask.resolution.is_none() && could_answer(ask)
+            };
+            if gesture.is_late && asks.iter().any(is_unplaced) && tx.asks_open_threads()?.contains(&None) {
                 return Ok(tx.fact_put(REREAD_FACT, &true).map(|()| Response::Repeated)?);
             }
             // It answers nothing that was asked after it was written.
