@@ -32,8 +32,7 @@ pub struct Channels {
 
 impl Channels {
     pub fn new(mode: Mode, environment: &Environment) -> Self {
-        let token =
-            environment.get(slack::TOKEN_VARIABLE).filter(|token| mode == Mode::Live && !token.trim().is_empty());
+        let token = environment.secret(slack::TOKEN_VARIABLE).filter(|_| mode == Mode::Live);
         let base_url = environment.get(slack::BASE_URL_VARIABLE).filter(|url| !url.is_empty());
         let timeout_ms = environment.get(slack::TIMEOUT_VARIABLE).and_then(|text| text.trim().parse().ok());
         let timeout = timeout_ms.filter(|ms| *ms > 0).map_or(CALL_TIMEOUT_DEFAULT, Duration::from_millis);
@@ -72,7 +71,7 @@ impl Channels {
                 let is_renamed = channel["name"].as_str().is_some_and(|name| name != target.trim_start_matches('#'));
                 is_renamed || channel["is_archived"] == true
             }
-            Err(error) => error.to_string().contains("channel_not_found"),
+            Err(error) => error.is("channel_not_found"),
         };
         if store.read(|tx| tx.fact(&fact))?.is_some_and(is_stale) {
             store.write(|tx| tx.fact_forget(&fact))

@@ -149,12 +149,10 @@ impl Sender {
                 let at =
                     match slack.post(&place.post(), &message.body, message.progress.parts_sent, time_left(message)?) {
                         // Only a public channel is sure to be found by its name.
-                        Err(SlackError::Permanent(said))
-                            if said.contains("channel_not_found") && !is_channel_id(&place.channel) =>
-                        {
+                        Err(error) if error.is("channel_not_found") && !is_channel_id(&place.channel) => {
                             (message.state, message.next_at, message.thread) = (SendState::Pending, Some(now()), None);
                             let id = channels.channel_id(&mut self.store, &place.channel)??;
-                            return if is_channel_id(&id) { Ok(()) } else { Err(SlackError::Permanent(said).into()) };
+                            return if is_channel_id(&id) { Ok(()) } else { Err(error.into()) };
                         }
                         posted => posted?,
                     };

@@ -28,8 +28,9 @@ pub(crate) struct Catalog(RwLock<Arc<Flows>>);
 
 /// `None` if the variable is unset or blank.
 pub fn secret_text(environment: &Environment, variable: &str) -> Option<String> {
-    let get = |name: &str| environment.get(name).filter(|secret| !secret.trim().is_empty());
-    get(variable).or_else(|| get(&format!("CONDUIT_{variable}")).filter(|_| variable == SIGNING_SECRET_VARIABLE))
+    environment
+        .secret(variable)
+        .or_else(|| environment.secret(&format!("CONDUIT_{variable}")).filter(|_| variable == SIGNING_SECRET_VARIABLE))
 }
 
 pub(crate) fn secret(settings: &Settings, variable: &str) -> Option<SecretString> {
@@ -99,8 +100,7 @@ impl Catalog {
             let flow = match conduit_flow::load(path, settings.vendors) {
                 Ok(flow) => flow,
                 Err(rejected) if settings.tolerate_broken_flows => {
-                    let last_good =
-                        store.read(|tx| tx.flow_served(name)?.map(|it| tx.source_get(&it.source)).transpose())?;
+                    let last_good = store.read(|tx| tx.source_served(name))?;
                     let fate = if last_good.is_some() { "its last good version is served" } else { "it is not served" };
                     tracing::error!("flow {name} does not load, so {fate}:\n{rejected}");
                     let Some(source) = last_good else { continue };

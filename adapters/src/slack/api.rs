@@ -32,6 +32,13 @@ pub enum SlackError {
     Permanent(String),
 }
 
+impl SlackError {
+    /// Whether Slack refused the call with this error code.
+    pub fn is(&self, code: &str) -> bool {
+        matches!(self, SlackError::Permanent(said) if said.contains(code))
+    }
+}
+
 pub(super) type Result<T> = std::result::Result<T, SlackError>;
 pub(super) type Form<'a> = [(&'a str, &'a str)];
 

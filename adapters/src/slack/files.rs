@@ -55,7 +55,7 @@ impl Slack {
 
     pub fn share_of(&self, id: &str, channel: &str) -> Result<Share> {
         let reply = match self.call("files.info", &[("file", id)]) {
-            Err(SlackError::Permanent(said)) if said.contains("file_not_found") => return Ok(Share::NoSuchFile),
+            Err(error) if error.is("file_not_found") => return Ok(Share::NoSuchFile),
             reply => reply?,
         };
         let ts =

@@ -119,8 +119,7 @@ impl Slack {
         };
         // Asked apart, because an app without `groups:read` may list only the public ones.
         let found = match list("public_channel")? {
-            None => list("private_channel")
-                .or_else(|error| error.to_string().contains("missing_scope").then_some(None).ok_or(error))?,
+            None => list("private_channel").or_else(|error| error.is("missing_scope").then_some(None).ok_or(error))?,
             found => found,
         };
         found.ok_or_else(|| refusal(&format!("the search for {name}"), &json!({ "error": "channel_not_found" })))

@@ -62,7 +62,7 @@ pub fn run(args: Args, home: &HomePath) -> anyhow::Result<Exit> {
 /// A secret that is set is used, so that a real sender can be tried.
 fn throwaway_secrets(flows: &[Flow]) -> Environment {
     let names = flows.iter().flat_map(|flow| &flow.ingress).map(|binding| binding.secret_env.clone());
-    let unset = names.filter(|name| std::env::var(name).unwrap_or_default().trim().is_empty());
+    let unset = names.filter(|name| Environment::default().secret(name).is_none());
     Environment(unset.map(|name| (name, uuid::Uuid::new_v4().simple().to_string())).collect())
 }
 

@@ -74,7 +74,7 @@ pub fn run(args: Args, home: &HomePath) -> anyhow::Result<Exit> {
 
 fn served_flow(store: Option<Store>, name: &str) -> anyhow::Result<Option<Flow>> {
     let (Some(mut store), Ok(name)) = (store, name.parse::<FlowName>()) else { return Ok(None) };
-    let source = store.read(|tx| tx.flow_served(&name)?.map(|served| tx.source_get(&served.source)).transpose())?;
+    let source = store.read(|tx| tx.source_served(&name))?;
     Ok(source.map(conduit_flow::restore).transpose()?)
 }
 
@@ -101,7 +101,7 @@ impl Delivery {
             .find(|binding| route.is_none_or(|route| binding.route().unwrap_or(SLACK_ROUTE) == route));
         let binding =
             binding.ok_or_else(|| Usage(format!("flow {} has no such binding in `channels.ingress`", flow.name)))?;
-        let secret = secrets.get(&binding.secret_env).filter(|secret| !secret.trim().is_empty()).ok_or_else(|| {
+        let secret = secrets.secret(&binding.secret_env).ok_or_else(|| {
             let fix = "set it to the listener's secret, or use the same home as `conduit dev`";
             Usage(format!("{} is unset or blank; {fix}", binding.secret_env))
         })?;

@@ -38,7 +38,7 @@ impl Announcer<'_> {
         }
         let root = board.card(ROOT);
         let step = self.flow.station(&root.station).and_then(|station| station.role.as_deref());
-        let step = step.unwrap_or(root.station.as_str()).trim_end_matches(":check");
+        let step = step.unwrap_or(root.station.as_written());
         let (text, state) = match self.run.outcome {
             None => (format!("Working on it: {step}…"), "running".to_owned()),
             Some(outcome) => {

@@ -8,4 +8,9 @@ impl Environment {
     pub fn get(&self, name: &str) -> Option<String> {
         self.0.get(name).cloned().or_else(|| std::env::var(name).ok())
     }
+
+    /// A blank secret counts as unset.
+    pub fn secret(&self, name: &str) -> Option<String> {
+        self.get(name).filter(|secret| !secret.trim().is_empty())
+    }
 }

@@ -36,4 +36,4 @@ pub use driver::{Driven, Kernel};
 pub use environment::Environment;
 pub use error::{EngineError, Refusal};
 pub use reach::check_flow;
-pub use station::{FILE_BYTES_MAX, Fetcher};
+pub use station::Fetcher;

@@ -77,6 +77,11 @@ impl StationId {
         Self(format!("{self}{CHECK_SUFFIX}"))
     }
 
+    /// The id that the flow's author wrote, also for a gate's lane.
+    pub fn as_written(&self) -> &str {
+        self.0.trim_end_matches(CHECK_SUFFIX)
+    }
+
     pub(crate) fn is_kernels_own(&self) -> bool {
         ["intake", "done", "scrap", "hold"].contains(&self.as_str()) || self.0.ends_with(CHECK_SUFFIX)
     }

@@ -36,6 +36,10 @@ impl Tx<'_> {
         .map(drop)
     }
 
+    pub fn source_served(&self, name: &FlowName) -> Result<Option<Source>> {
+        self.flow_served(name)?.map(|served| self.source_get(&served.source)).transpose()
+    }
+
     pub fn flow_served(&self, name: &FlowName) -> Result<Option<ServedFlow>> {
         self.first("SELECT source_hash, alert_channel FROM served_flows WHERE name = ?1", [name.as_str()], |row| {
             Ok(ServedFlow { source: SourceHash(row.get(0)?), alert_channel: row.json(1)? })

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use conduit_adapters::slack::inbound::{SECRET_FIELDS, is_before, micros};
+use conduit_adapters::slack::inbound::{is_before, micros};
 use conduit_adapters::slack::{Slack, SlackError};
 use conduit_engine::asks::REREAD_FACT;
 use conduit_store::{Millis, Posted, Store, StoreError, now};
@@ -75,13 +75,9 @@ impl Debt {
 }
 
 /// Puts a payload on the disk, to be taken in from there.
-pub(super) fn defer(shared: &Shared, mut payload: Value) -> Result<(), Refusal> {
-    payload
-        .as_object_mut()
-        .into_iter()
-        .for_each(|fields| fields.retain(|name, _| !SECRET_FIELDS.contains(&name.as_str())));
+pub(super) fn defer(shared: &Shared, payload: &Value) -> Result<(), Refusal> {
     let stored = Store::open(&shared.home).and_then(|mut store| {
-        store.write(|tx| tx.payload_defer(&payload))?;
+        store.write(|tx| tx.payload_defer(payload))?;
         store.sync()
     });
     shared.catch_up.incurred.notify_one();

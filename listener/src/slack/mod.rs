@@ -78,8 +78,11 @@ pub(crate) struct Inbound<'a> {
 pub(crate) async fn take(
     shared: &Arc<Shared>,
     writer: &Writer,
-    inbound: Inbound<'_>,
+    mut inbound: Inbound<'_>,
 ) -> Result<Option<Value>, Refusal> {
+    if let Some(fields) = inbound.payload.as_object_mut() {
+        fields.retain(|name, _| !SECRET_FIELDS.contains(&name.as_str()));
+    }
     if inbound.payload["type"] == "app_rate_limited" {
         tracing::warn!("Slack is dropping events, because there are more than it will send in an hour");
     }
@@ -96,7 +99,7 @@ pub(crate) async fn take(
         let is_refusal = |receipt: &Receipt| matches!(receipt.outcome, Outcome::PassLimit | Outcome::RunNotAppendable);
         match stored.response {
             _ if stored.receipts.iter().any(is_refusal) => aside = Some(REFUSED.to_owned()),
-            Response::Unrelated if must_defer => block_in_place(|| catch_up::defer(shared, inbound.payload))?,
+            Response::Unrelated if must_defer => block_in_place(|| catch_up::defer(shared, &inbound.payload))?,
             Response::Unrelated => {}
             Response::Declined(why) => aside = Some(why),
             Response::Repeated | Response::Taken(_) => aside = None,
@@ -269,7 +272,6 @@ fn event_body(shared: &Shared, heard: &mut Heard, payload: &Value) -> Result<Str
         json!({ "id": it.id, "name": file.name, "mimetype": it.mimetype, "size": it.size, "path": it.path })
     };
     let mut body = payload.as_object().cloned().unwrap_or_default();
-    body.retain(|name, _| !SECRET_FIELDS.contains(&name.as_str()));
     let values = [
         json!(heard.text),
         json!(heard.user),

@@ -77,7 +77,7 @@ impl Workshop {
         let text = match (&ask.template, &candidates) {
             (Some(template), _) => String::from_utf8_lossy(&self.fill(station, template, visit)?).into_owned(),
             (None, Some(_)) => format!("Which one would you like{about}?"),
-            (None, None) => format!("Do you approve “{}”{about}?", station.id.as_str().trim_end_matches(":check")),
+            (None, None) => format!("Do you approve “{}”{about}?", station.id.as_written()),
         };
         let attach = |file| Ok(Body { file: Some(self.stage(&locate(file, &visit.assignment))?), ..Body::default() });
         let attachments = ask.attachments.iter().map(attach).collect::<Result<_, _>>()?;

@@ -26,7 +26,7 @@ use crate::workspace::Workspace;
 pub(crate) use ask::NO_SELECTION;
 pub(crate) use command::MARKER;
 pub(crate) use stamp::Scrutiny;
-pub use transfer::{FILE_BYTES_MAX, Fetcher};
+pub use transfer::Fetcher;
 
 /// What all attempts of one pass share.
 pub(crate) struct Workshop {

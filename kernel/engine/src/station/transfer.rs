@@ -13,11 +13,15 @@ use crate::environment::Environment;
 use crate::visit::Setback;
 use crate::workspace::Flush;
 
-pub const FILE_BYTES_MAX: u64 = 1 << 30;
+const FILE_BYTES_MAX: u64 = 1 << 30;
 const MESSAGE_BYTES_MAX: usize = 100 << 10;
 
 /// Opens a stream of an attachment's bytes, which ends in an error unless all of them came.
 pub type Fetcher = Arc<dyn Fn(&Attachment, &Flow, &Environment) -> io::Result<Box<dyn Read>> + Send + Sync>;
+
+fn too_large() -> io::Error {
+    io::Error::other(format!("it is larger than the limit of {} GiB", FILE_BYTES_MAX >> 30))
+}
 
 impl Workshop {
     pub(super) fn fetch_attachments(&self) -> Result<(), Setback> {
@@ -28,8 +32,6 @@ impl Workshop {
                 continue;
             }
             let fetch = || {
-                let too_large =
-                    || io::Error::other(format!("it is larger than the limit of {} GiB", FILE_BYTES_MAX >> 30));
                 if attachment.size > Some(FILE_BYTES_MAX) {
                     return Err(too_large());
                 }
@@ -50,7 +52,7 @@ impl Workshop {
                 found if !found.is_file() => return Err(io::Error::other("it is not a file")),
                 found if found.len() == 0 => return Err(io::Error::other("it is empty")),
                 found if found.len() > FILE_BYTES_MAX => {
-                    return Err(io::Error::other("it is larger than the limit of 1 GiB"));
+                    return Err(too_large());
                 }
                 _ => {}
             }
