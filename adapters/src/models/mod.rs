@@ -56,6 +56,7 @@ impl Models for HttpModels {
                 | Fault::BadKey(text)
                 | Fault::NoCredit(text)
                 | Fault::NoVision(text)
+                | Fault::NoTools(text)
                 | Fault::Invalid(text),
             ) => *text = wording::one_line(text, endpoint.api_key.as_deref()),
             Ok(_) => {}

@@ -37,6 +37,7 @@ pub struct Endpoint {
     pub api_key: Option<String>,
 }
 
+#[derive(Clone)]
 pub struct ModelRequest {
     pub model: String,
     /// The same for every call of a station. May be empty, and is for an image.
@@ -46,6 +47,10 @@ pub struct ModelRequest {
     pub stable_bytes: usize,
     /// They follow the prompt. For [`Wanted::Images`] they are what to edit.
     pub images: Vec<Image>,
+    /// What the model may call.
+    pub tools: Vec<ToolSpec>,
+    /// What has been said since the prompt, oldest first.
+    pub turns: Vec<Turn>,
     pub wanted: Wanted,
     /// Passed on as written, in place of anything that would be sent by default.
     pub params: Map<String, Value>,
@@ -53,6 +58,40 @@ pub struct ModelRequest {
     pub idempotency_key: String,
 }
 
+#[derive(Clone)]
+pub struct ToolSpec {
+    pub name: &'static str,
+    pub description: String,
+    /// The JSON Schema of its arguments.
+    pub parameters: Value,
+}
+
+/// A reply, and what it was answered with.
+#[derive(Clone)]
+pub struct Turn {
+    pub reply: Reply,
+    /// One for each of the reply's `tool_calls`.
+    pub results: Vec<ToolResult>,
+    /// Follows the results, as the user's words. Empty only if there are results.
+    pub remark: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ToolCall {
+    /// Never empty, and unlike that of any other call in the reply.
+    pub id: String,
+    pub name: String,
+    /// Meant to be a JSON object, but as the model wrote it.
+    pub arguments: String,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ToolResult {
+    pub text: String,
+    pub is_error: bool,
+}
+
+#[derive(Clone)]
 pub enum Wanted {
     Text,
     Json,
@@ -63,15 +102,19 @@ pub enum Wanted {
     },
 }
 
+#[derive(Clone)]
 pub struct Image {
     pub media_type: &'static str,
     pub bytes: Vec<u8>,
 }
 
 /// An answer, and so something that has been billed.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Reply {
     pub text: String,
+    pub tool_calls: Vec<ToolCall>,
+    /// Whatever else the provider wants back with this reply in the next request, such as signed reasoning.
+    pub echo: Value,
     #[serde(skip)]
     pub images: Vec<Vec<u8>>,
     pub ending: Ending,
@@ -80,7 +123,7 @@ pub struct Reply {
     pub cost_usd: Option<f64>,
 }
 
-#[derive(Default, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Default, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Ending {
     #[default]
     Complete,
@@ -105,6 +148,8 @@ pub enum Fault {
     NoCredit(String),
     /// The model cannot look at images.
     NoVision(String),
+    /// The model or its server cannot call functions.
+    NoTools(String),
     /// The request is wrong, and would be again.
     Invalid(String),
 }

@@ -4,7 +4,7 @@ use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use conduit_flow::{Flow, WorkspaceMode};
-use conduit_sandbox::Policy;
+use conduit_sandbox::{Policy, Tier};
 use conduit_store::{Home, Run, RunDir};
 
 use crate::environment::Environment;
@@ -60,7 +60,7 @@ impl Site {
             writable.push(self.reach.real_path(path).map_err(failed_to("grant", &written))?);
         }
         let hidden = self.reach.unreadable.iter().cloned().collect();
-        let policy = Policy { hidden, readable: vec![inbox], writable };
+        let policy = Policy { hidden, readable: vec![inbox], writable, owned: Vec::new(), tier: Tier::Command };
         Ok((!flow.security.unconfined).then_some(policy))
     }
 }

@@ -17,7 +17,7 @@ pub use confine::{Unconfinable, check_host};
 pub use keeper::serve;
 pub use output::STDOUT_BYTES_MAX;
 pub use processes::kill_marked;
-pub use protocol::{Exit, Finished, Job, Policy, Stdout};
+pub use protocol::{Exit, Finished, Job, Law, Policy, Stdout, Tier};
 
 /// The argument on which the binary must call [`serve`].
 pub const KEEPER_ARGUMENT: &str = "keeper";

@@ -14,7 +14,11 @@ pub struct Job {
     pub cwd: PathBuf,
     /// The whole environment.
     pub env: BTreeMap<String, String>,
+    /// A file to read from, in place of nothing.
+    pub stdin: Option<PathBuf>,
     pub timeout: Duration,
+    /// How long it may go without printing.
+    pub silence_max: Option<Duration>,
     /// `None` leaves the file system open.
     pub policy: Option<Policy>,
     pub network: bool,
@@ -34,6 +38,37 @@ pub struct Policy {
     pub hidden: Vec<PathBuf>,
     pub readable: Vec<PathBuf>,
     pub writable: Vec<PathBuf>,
+    /// Writable too. They lie where other commands can write, so no link on the way to one is followed.
+    pub owned: Vec<PathBuf>,
+    pub tier: Tier,
+}
+
+/// How far the program is trusted.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub enum Tier {
+    /// The flow's author chose what it does.
+    Command,
+    /// A model chooses. It cannot reach other processes, or change so much as the mode of a file that it may not write.
+    Harness,
+    /// That, and it reads and runs only what is listed.
+    Law(Law),
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Law {
+    /// What it may read besides the system's directories and the policy's lists, except for what is hidden there.
+    pub roots: Vec<PathBuf>,
+    /// The real paths of the programs that it may run, and of directories of them. `None` for any that it can read.
+    pub executables: Option<Vec<PathBuf>>,
+}
+
+impl Policy {
+    /// Whether a command could read the file or list the directory that has this real path.
+    pub fn lets_read(&self, path: &std::path::Path) -> bool {
+        let is_in = |places: &[PathBuf]| places.iter().any(|place| path.starts_with(place));
+        let is_open = if let Tier::Law(law) = &self.tier { is_in(&law.roots) } else { true };
+        is_in(&self.readable) || is_in(&self.writable) || is_in(&self.owned) || (is_open && !is_in(&self.hidden))
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -49,6 +84,8 @@ pub enum Exit {
     Code(i32),
     Signal(i32),
     TimedOut,
+    /// It printed nothing for `silence_max`.
+    Stalled,
     /// By [`crate::StopHandle`].
     Stopped,
     NotStarted(String),

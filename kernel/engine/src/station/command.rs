@@ -125,7 +125,7 @@ impl Workshop {
         policy.writable.retain(|path| *path != self.site.workspace);
         policy.readable.push(self.site.workspace.clone());
         for path in visit.assignment.owned_paths.iter().map(RelPath::as_path) {
-            policy.writable.push(self.space.establish(path).map_err(blocked("let the command write", path))?);
+            policy.owned.push(self.space.establish(path).map_err(blocked("let the command write", path))?);
         }
         Ok(())
     }
@@ -217,6 +217,7 @@ impl Workshop {
             Exit::NotStarted(why) => Setback::Failed(format!("`{program}` could not be started: {why}")),
             Exit::Signal(signal) => Setback::Unknown(format!("`{program}` was killed by signal {signal}{}", said())),
             Exit::TimedOut => Setback::Unknown(format!("`{program}` timed out after {timeout:?} (`timeout_seconds`)")),
+            Exit::Stalled => Setback::Unknown(format!("`{program}` printed nothing for too long")),
             Exit::Lost(why) => Setback::Unknown(format!("`{program}` was lost: {why}")),
             Exit::Stopped => Setback::Interrupted,
         })
@@ -268,7 +269,9 @@ pub(super) fn plain_job(site: &Site, cwd: PathBuf, log_title: String) -> Job {
         args: Vec::new(),
         cwd,
         env: BTreeMap::new(),
+        stdin: None,
         timeout: CHORE_TIMEOUT,
+        silence_max: None,
         policy: None,
         network: true,
         tree_lock: site.dir.driver_lock(),

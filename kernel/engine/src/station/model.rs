@@ -218,6 +218,6 @@ fn setback(fault: Fault, station: &Station, call: &ModelCall) -> Setback {
         Fault::BadKey(why) => Setback::Blocked(said("refused the key", why)),
         Fault::NoCredit(why) => Setback::Blocked(said("says that the account has no credit", why)),
         Fault::NoVision(why) => Setback::Declined(format!("vision-unsupported: {}", said("cannot take images", why))),
-        Fault::Invalid(why) => Setback::Blocked(said("refused the request", why)),
+        Fault::NoTools(why) | Fault::Invalid(why) => Setback::Blocked(said("refused the request", why)),
     }
 }

@@ -101,6 +101,8 @@ impl Workshop {
                 .floor_char_boundary(draft.text.find(UNTRUSTED_MARK).unwrap_or(unvaried).min(unvaried)),
             prompt: draft.text,
             images: images.into_iter().map(|(_, image)| image).collect(),
+            tools: Vec::new(),
+            turns: Vec::new(),
             wanted,
             params: call.params.clone(),
             timeout: call.timeout,
