@@ -43,6 +43,7 @@ mod starters;
 mod studio;
 mod subflows;
 mod support;
+mod tool_calls;
 mod traces;
 mod waves;
 mod webhook_out;

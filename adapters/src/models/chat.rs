@@ -4,6 +4,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use conduit_engine::services::{Ending, Fault, ModelRequest, Reply, Wanted};
 use serde_json::{Value, json};
 
+use super::chat_turns::{self, Gathered};
 use super::exchange::Exchange;
 use super::received::Gather;
 use super::{text_of, usage, with_params};
@@ -25,8 +26,16 @@ fn body(request: &ModelRequest) -> Value {
         std::iter::once(json!({"type": "text", "text": request.prompt})).chain(images).collect()
     };
     let system = (!request.system.is_empty()).then(|| json!({"role": "system", "content": request.system}));
-    let messages: Value = system.into_iter().chain([json!({"role": "user", "content": content})]).collect();
+    let opening = system.into_iter().chain([json!({"role": "user", "content": content})]);
+    let messages: Value = opening.chain(request.turns.iter().flat_map(chat_turns::messages)).collect();
     let mut body = json!({"model": request.model, "messages": messages});
+    if !request.tools.is_empty() {
+        let tools = request.tools.iter().map(|tool| {
+            let function = json!({"name": tool.name, "description": tool.description, "parameters": tool.parameters});
+            json!({"type": "function", "function": function})
+        });
+        body["tools"] = tools.collect();
+    }
     if request.params.get("stream") == Some(&Value::Bool(true)) {
         body["stream_options"] = json!({"include_usage": true});
     }
@@ -39,6 +48,7 @@ struct Completion {
     text: String,
     reasoning: String,
     refusal: String,
+    rest: Gathered,
     finish_reason: Option<String>,
     usage: Value,
 }
@@ -55,6 +65,7 @@ impl Completion {
         self.text += &text_of(&message["content"]);
         // Ollama, vLLM and OpenRouter call it `reasoning`, and some send both.
         self.reasoning += message["reasoning_content"].as_str().or(message["reasoning"].as_str()).unwrap_or_default();
+        self.rest.add(message, member == "delta");
         let parts = message["content"].as_array().into_iter().flatten();
         self.refusal.extend(parts.chain([message]).filter_map(|part| part["refusal"].as_str()));
         if let Some(reason) = choice["finish_reason"].as_str().filter(|reason| !reason.is_empty()) {
@@ -85,10 +96,15 @@ impl Gather for Completion {
             "error" => return Err(Fault::Unanswered("the provider failed part way through its reply".to_owned())),
             _ => Ending::Complete,
         };
+        let (tool_calls, echo) = self.rest.finish();
         // Some servers take all of a thinking model's output for thought. Only JSON can be told from real thought.
-        let is_in_reasoning = self.wants_json && ending == Ending::Complete && self.text.trim().is_empty();
+        let is_in_reasoning =
+            self.wants_json && ending == Ending::Complete && self.text.trim().is_empty() && tool_calls.is_empty();
         let text = if is_in_reasoning { self.reasoning } else { self.text };
-        Ok((Reply { text, ending, usage: usage::openai(&self.usage), ..Reply::default() }, self.usage))
+        Ok((
+            Reply { text, tool_calls, echo, ending, usage: usage::openai(&self.usage), ..Reply::default() },
+            self.usage,
+        ))
     }
 }
 

@@ -10,6 +10,7 @@ use reqwest::blocking::{Client, RequestBuilder};
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue};
 
 use super::ANTHROPIC;
+use super::failure::Needs;
 use super::received::{Gather, Received};
 use crate::{http_client, with_causes};
 
@@ -70,7 +71,8 @@ impl<'a> Exchange<'a> {
             let post = client.post(url.clone()).headers(self.credentials.clone());
             fill(post.header("idempotency-key", &self.request.idempotency_key))
         })?;
-        received.reply(!self.request.images.is_empty(), gather)
+        let needs = Needs { vision: !self.request.images.is_empty(), tools: !self.request.tools.is_empty() };
+        received.reply(needs, gather)
     }
 
     /// Without the key, as the URL may be anyone's.

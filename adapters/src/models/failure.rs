@@ -40,6 +40,31 @@ const NO_VISION: &[&str] = &[
     "not support multimodal",
     "not a multimodal model",
 ];
+const NO_TOOLS: &[&str] = &[
+    // Ollama
+    "does not support tools",
+    // vLLM
+    "--enable-auto-tool-choice",
+    "--tool-call-parser",
+    // llama.cpp
+    "tools param requires --jinja",
+    "unsupported param: tools",
+    // OpenRouter
+    "no endpoints found that support tool use",
+    // OpenAI, and those that imitate it
+    "tools is not supported",
+    "'tools' is not supported",
+    "tools are not supported",
+    "unsupported parameter: 'tools'",
+    "unrecognized request argument supplied: tools",
+    "function calling is not enabled",
+    "function calling is not supported",
+    "tool calling is not supported",
+    "not support function calling",
+    "not support tool use",
+];
+/// LiteLLM follows this with a list, such as `['tools']`.
+const UNSUPPORTED_PARAMETERS: &str = "does not support parameters";
 const MODERATED: &[&str] =
     &["moderation_blocked", "content_policy_violation", "contentpolicyviolation", "content_filter", "safety system"];
 /// Gemini says this with a 400.
@@ -53,6 +78,13 @@ pub(super) fn error_in(document: &Value) -> Option<&Value> {
     // Gemini wraps it in a list, and OpenRouter puts one that came late in the choice.
     let mut places = ["/error", "/0/error", "/choices/0/error"].into_iter().filter_map(|path| document.pointer(path));
     places.find(|error| error.is_object() || error.as_str().is_some_and(|words| !words.is_empty()))
+}
+
+/// What the request asked of the model besides text.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Needs {
+    pub vision: bool,
+    pub tools: bool,
 }
 
 pub(super) struct Failure<'a> {
@@ -81,7 +113,7 @@ impl<'a> Failure<'a> {
         }
     }
 
-    pub fn outcome(&self, had_images: bool) -> Result<Reply, Fault> {
+    pub fn outcome(&self, needs: Needs) -> Result<Reply, Fault> {
         let clues = format!("{} {}", self.words, strings(self.error, CODES).join(" ")).to_lowercase();
         let says = |phrases: &[&str]| phrases.iter().any(|phrase| clues.contains(phrase));
         let (text, now, metadata) = (self.text(), SystemTime::now(), &self.error["metadata"]);
@@ -101,7 +133,10 @@ impl<'a> Failure<'a> {
             400 if says(BAD_KEY) => Fault::BadKey(text),
             429 => Fault::RateLimited(text, wait.or_else(|| wait::until_reset(self.headers, now))),
             // llama.cpp and Ollama say so with a 500.
-            _ if had_images && says(NO_VISION) => Fault::NoVision(text),
+            _ if needs.vision && says(NO_VISION) => Fault::NoVision(text),
+            _ if needs.tools && (says(NO_TOOLS) || (says(&[UNSUPPORTED_PARAMETERS]) && says(&["'tools'"]))) => {
+                Fault::NoTools(text)
+            }
             408 | 409 | 500.. => Fault::Transient(text, wait),
             _ => Fault::Invalid(text),
         })
@@ -151,9 +186,9 @@ mod tests {
     use super::*;
     use crate::models::headers;
 
-    fn outcome(status: u16, headers: &HeaderMap, body: &str, had_images: bool) -> String {
+    fn outcome(status: u16, headers: &HeaderMap, body: &str, needs: Needs) -> String {
         let document = serde_json::from_str(body).unwrap_or_default();
-        match Failure::new(StatusCode::from_u16(status).unwrap(), headers, &document, body).outcome(had_images) {
+        match Failure::new(StatusCode::from_u16(status).unwrap(), headers, &document, body).outcome(needs) {
             Ok(reply) => format!("{:?}", reply.ending),
             Err(fault) => format!("{fault:?}"),
         }
@@ -180,6 +215,13 @@ mod tests {
             (500, json!({"message": "image input is not supported - hint: provide the mmproj"}), "NoVision"),
             (400, json!("this model does not support image input"), "NoVision"),
             (400, json!({"message": "Invalid image data"}), "Invalid"),
+            (400, json!({"message": "registry.ollama.ai/library/gemma2:2b does not support tools"}), "NoTools"),
+            (400, json!({"message": "\"auto\" tool choice requires --enable-auto-tool-choice"}), "NoTools"),
+            (500, json!({"message": "tools param requires --jinja flag"}), "NoTools"),
+            (404, json!({"message": "No endpoints found that support tool use."}), "NoTools"),
+            (400, json!({"message": "ollama does not support parameters: ['tools'], for model=a"}), "NoTools"),
+            (400, json!({"message": "ollama does not support parameters: ['seed'], for model=a"}), "Invalid"),
+            (400, json!({"message": "Invalid schema for function 'Read'", "param": "tools"}), "Invalid"),
             (413, json!({}), "Invalid"),
             (307, json!({}), "Invalid"),
             (400, json!({"code": "moderation_blocked"}), "Refused"),
@@ -189,7 +231,12 @@ mod tests {
             (200, json!({"type": "authentication_error"}), "BadKey"),
             (200, json!({"code": 99999}), "Transient"),
         ] {
-            let outcome = outcome(status, &HeaderMap::new(), &json!({"error": error}).to_string(), true);
+            let outcome = outcome(
+                status,
+                &HeaderMap::new(),
+                &json!({"error": error}).to_string(),
+                Needs { vision: true, tools: true },
+            );
             assert!(outcome.starts_with(kind), "{status} {error} gave {outcome}");
         }
     }
@@ -203,9 +250,14 @@ mod tests {
             (502, "<html>nginx</html>", r#"Transient("502 Bad Gateway", None)"#),
             (503, "loading\n", r#"Transient("503 Service Unavailable: loading", None)"#),
             (400, r#"{"detail": "cannot support images"}"#, r#"Invalid("400 Bad Request: cannot support images")"#),
+            (
+                400,
+                r#"{"error": "a does not support tools"}"#,
+                r#"Invalid("400 Bad Request: a does not support tools")"#,
+            ),
             (404, "404 page not found", r#"Invalid("404 Not Found; check the provider's base URL")"#),
         ] {
-            assert_eq!(outcome(status, &headers, body, false), expected);
+            assert_eq!(outcome(status, &headers, body, Needs::default()), expected);
         }
     }
 }

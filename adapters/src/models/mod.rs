@@ -1,7 +1,10 @@
 //! Model providers that speak OpenAI's API or Anthropic's.
 
 mod anthropic;
+mod anthropic_turns;
+mod calls;
 mod chat;
+mod chat_turns;
 mod exchange;
 mod failure;
 mod images;
@@ -60,6 +63,12 @@ impl Models for HttpModels {
                 | Fault::Invalid(text),
             ) => *text = wording::one_line(text, endpoint.api_key.as_deref()),
             Ok(_) => {}
+        }
+        if let Ok(reply) = &mut outcome {
+            calls::make_ids_unique(&mut reply.tool_calls, &request.turns);
+            if !calls::is_conversation(request) {
+                reply.echo = Value::Null;
+            }
         }
         outcome
     }

@@ -5,7 +5,7 @@ use reqwest::StatusCode;
 use reqwest::header::HeaderMap;
 use serde_json::Value;
 
-use super::failure::{Failure, error_in};
+use super::failure::{Failure, Needs, error_in};
 use super::{sse, usage};
 
 pub(super) struct Received {
@@ -25,9 +25,9 @@ pub(super) trait Gather {
 }
 
 impl Received {
-    pub fn reply(&self, had_images: bool, mut gather: impl Gather) -> Result<Reply, Fault> {
+    pub fn reply(&self, needs: Needs, mut gather: impl Gather) -> Result<Reply, Fault> {
         let text = String::from_utf8_lossy(&self.body);
-        let failed = |document: &Value| Failure::new(self.status, &self.headers, document, &text).outcome(had_images);
+        let failed = |document: &Value| Failure::new(self.status, &self.headers, document, &text).outcome(needs);
         // The body tells whether it is a stream: some servers ignore `stream`, and some mislabel what they send.
         let parsed = serde_json::from_str::<Value>(&text);
         let is_stream = parsed.is_err() && sse::is_stream(&text);
@@ -68,7 +68,7 @@ pub(super) fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> 
 #[cfg(test)]
 pub(super) fn summary(body: &str, gather: impl Gather) -> String {
     let received = Received { status: StatusCode::OK, headers: HeaderMap::new(), body: body.into() };
-    match received.reply(false, gather) {
+    match received.reply(Needs::default(), gather) {
         Ok(reply) => {
             let tokens = reply.usage.map(|usage| (usage.input_tokens, usage.output_tokens));
             format!("{:?} {:?} {tokens:?}", reply.ending, reply.text)

@@ -3,6 +3,7 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
+use super::conversation::{call_id, signature};
 use super::{Api, Call};
 
 const REFUSAL: &str = "I cannot help with that.";
@@ -27,6 +28,9 @@ enum Ending {
 #[derive(Clone)]
 pub struct Answer {
     content: Content,
+    /// Each one's name, and its arguments as the model wrote them.
+    calls: Vec<(String, String)>,
+    thought: Option<String>,
     ending: Ending,
     headers: String,
     /// Input and output.
@@ -37,7 +41,15 @@ pub struct Answer {
 
 impl Answer {
     fn of(content: Content) -> Self {
-        Self { content, ending: Ending::Complete, headers: String::new(), tokens: Some((100, 20)), cached: (0, 0) }
+        Self {
+            content,
+            calls: Vec::new(),
+            thought: None,
+            ending: Ending::Complete,
+            headers: String::new(),
+            tokens: Some((100, 20)),
+            cached: (0, 0),
+        }
     }
 
     pub fn text(text: impl Into<String>) -> Self {
@@ -47,6 +59,26 @@ impl Answer {
     /// A model's text that is this JSON.
     pub fn json(value: Value) -> Self {
         Self::text(value.to_string())
+    }
+
+    /// Calls of these tools with these arguments, all in one reply.
+    pub fn tools(calls: &[(&str, Value)]) -> Self {
+        calls.iter().fold(Self::text(""), |answer, (name, arguments)| answer.and_raw_tool(name, &arguments.to_string()))
+    }
+
+    /// A call whose arguments need not be JSON.
+    pub fn raw_tool(name: &str, arguments: &str) -> Self {
+        Self::text("").and_raw_tool(name, arguments)
+    }
+
+    pub fn and_raw_tool(mut self, name: &str, arguments: &str) -> Self {
+        self.calls.push((name.to_owned(), arguments.to_owned()));
+        self
+    }
+
+    /// Reasons first. A request that sends the reply's calls back without the reasoning is refused.
+    pub fn thinking(self, thought: &str) -> Self {
+        Self { thought: Some(thought.to_owned()), ..self }
     }
 
     /// As many copies as were asked for.
@@ -90,6 +122,7 @@ impl Answer {
 
     /// The whole response, or `None` to hang up.
     pub(super) fn render(&self, api: Api, call: &Call) -> Option<Vec<u8>> {
+        assert!(self.calls.is_empty() || !call.tools.is_empty(), "the script calls a tool, but none was offered");
         let (whole, events) = match (&self.content, api) {
             (Content::HangUp, _) => return None,
             (Content::Error(status, body), _) => return Some(self.document(*status, body)),
@@ -139,20 +172,42 @@ impl Answer {
 
     fn completion(&self, text: &str, call: &Call) -> (Value, Vec<Value>) {
         let (member, text, reason) = match self.ending {
-            Ending::Complete => ("content", text, "stop"),
+            Ending::Complete => ("content", text, if self.calls.is_empty() { "stop" } else { "tool_calls" }),
             Ending::Truncated => ("content", text, "length"),
             Ending::Refused => ("refusal", REFUSAL, "stop"),
         };
         let usage = self.openai_usage("prompt_tokens", "completion_tokens");
         let mut message = json!({"role": "assistant", "content": null, "refusal": null});
-        message[member] = text.into();
+        let tool_call = |at, name, arguments| {
+            let id = call_id(call.turn, at, self.thought.is_some());
+            json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
+        };
+        if !text.is_empty() || self.calls.is_empty() {
+            message[member] = text.into();
+        }
+        if !self.calls.is_empty() {
+            let calls = self.calls.iter().enumerate();
+            message["tool_calls"] = calls.map(|(at, (name, arguments))| tool_call(at, name, &**arguments)).collect();
+        }
+        if let Some(thought) = &self.thought {
+            message["reasoning_content"] = thought.as_str().into();
+        }
         let choices = json!([{"index": 0, "message": message, "finish_reason": reason}]);
         let whole = json!({"object": "chat.completion", "model": call.model, "choices": choices, "usage": usage});
 
         let chunk = |choices, usage| json!({"object": "chat.completion.chunk", "choices": choices, "usage": usage});
         let delta = |delta, reason| chunk(json!([{"index": 0, "delta": delta, "finish_reason": reason}]), None);
         let mut events = vec![delta(json!({"role": "assistant"}), None)];
-        events.extend(pieces(text).into_iter().map(|piece| delta(json!({member: piece}), None)));
+        for (member, text) in [("reasoning_content", self.thought.as_deref().unwrap_or_default()), (member, text)] {
+            events.extend(pieces(text).into_iter().map(|piece| delta(json!({member: piece}), None)));
+        }
+        for (at, (name, arguments)) in self.calls.iter().enumerate() {
+            let rest = pieces(arguments).into_iter().map(|piece| json!({"function": {"arguments": piece}}));
+            for mut piece in std::iter::once(tool_call(at, name, "")).chain(rest) {
+                piece["index"] = at.into();
+                events.push(delta(json!({"tool_calls": [piece]}), None));
+            }
+        }
         events.push(delta(json!({}), Some(reason)));
         if usage.is_some() && call.body["stream_options"]["include_usage"] == true {
             events.push(chunk(json!([]), usage));
@@ -162,7 +217,7 @@ impl Answer {
 
     fn message(&self, text: &str, call: &Call) -> (Value, Vec<Value>) {
         let (text, reason) = match self.ending {
-            Ending::Complete => (text, "end_turn"),
+            Ending::Complete => (text, if self.calls.is_empty() { "end_turn" } else { "tool_use" }),
             Ending::Truncated => (text, "max_tokens"),
             Ending::Refused => ("", "refusal"),
         };
@@ -180,21 +235,48 @@ impl Answer {
                 "content": content, "stop_reason": reason, "usage": usage,
             })
         };
-        let delta =
-            |text| json!({"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": text}});
         let usage = self.tokens.map(|(_, output)| json!({"output_tokens": output}));
         let mut events = vec![
             json!({"type": "message_start", "message": message(json!([]), None, Some(1))}),
-            json!({"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}}),
             json!({"type": "ping"}),
         ];
-        events.extend(pieces(text).into_iter().map(delta));
+        let mut content = Vec::new();
+        for (index, (whole, start, deltas)) in self.blocks(text, call).into_iter().enumerate() {
+            content.push(whole);
+            events.push(json!({"type": "content_block_start", "index": index, "content_block": start}));
+            events.extend(deltas.iter().map(|it| json!({"type": "content_block_delta", "index": index, "delta": it})));
+            events.push(json!({"type": "content_block_stop", "index": index}));
+        }
         events.extend([
-            json!({"type": "content_block_stop", "index": 0}),
             json!({"type": "message_delta", "delta": {"stop_reason": reason}, "usage": usage}),
             json!({"type": "message_stop"}),
         ]);
-        (message(json!([{"type": "text", "text": text}]), Some(reason), None), events)
+        (message(content.into(), Some(reason), None), events)
+    }
+
+    /// Each one whole, as its stream starts it, and as the deltas that follow.
+    fn blocks(&self, text: &str, call: &Call) -> Vec<(Value, Value, Vec<Value>)> {
+        let deltas = |kind: &str, member: &str, text: &str| -> Vec<_> {
+            pieces(text).into_iter().map(|piece| json!({"type": kind, member: piece})).collect()
+        };
+        let mut blocks = Vec::new();
+        if let Some(thought) = self.thought.as_deref() {
+            let block = |thought, signature| json!({"type": "thinking", "thinking": thought, "signature": signature});
+            let mut pieces = deltas("thinking_delta", "thinking", thought);
+            pieces.push(json!({"type": "signature_delta", "signature": signature(thought)}));
+            blocks.push((block(thought, signature(thought)), block("", String::new()), pieces));
+        }
+        if !text.is_empty() || self.calls.is_empty() {
+            let block = |text| json!({"type": "text", "text": text});
+            blocks.push((block(text), block(""), deltas("text_delta", "text", text)));
+        }
+        for (at, (name, arguments)) in self.calls.iter().enumerate() {
+            let id = call_id(call.turn, at, self.thought.is_some());
+            let block = |input| json!({"type": "tool_use", "id": id, "name": name, "input": input});
+            let input = serde_json::from_str(arguments).unwrap_or_else(|_| json!(arguments));
+            blocks.push((block(input), block(json!({})), deltas("input_json_delta", "partial_json", arguments)));
+        }
+        blocks
     }
 
     fn images(&self, bytes: &[u8], api: Api, call: &Call) -> (Value, Vec<Value>) {

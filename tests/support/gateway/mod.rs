@@ -1,6 +1,7 @@
 //! A model provider that refuses what OpenAI and Anthropic refuse, and otherwise answers from a script.
 
 mod answer;
+mod conversation;
 mod png;
 mod reading;
 mod rules;
@@ -14,6 +15,7 @@ use serde_json::Value;
 
 use super::{World, http, wait_for};
 pub use answer::Answer;
+pub use conversation::ToolResult;
 pub use png::png;
 
 pub const KEY: &str = "sk-test-0123456789";
@@ -33,8 +35,17 @@ pub struct Call {
     /// How many calls for this model came earlier.
     pub nth: usize,
     pub system: String,
-    /// All of the user's text, or an image's prompt.
+    /// The text of the user's first message, or an image's prompt.
     pub prompt: String,
+    /// The names of those offered.
+    pub tools: Vec<String>,
+    /// How many messages of the assistant's it holds.
+    pub turn: usize,
+    /// Those since the assistant's last message.
+    pub results: Vec<ToolResult>,
+    pub all_results: Vec<ToolResult>,
+    /// The user's latest text after the first message, or nothing.
+    pub remark: String,
     pub images: Vec<Vec<u8>>,
     /// A form's text fields are here too, as strings.
     pub body: Value,

@@ -5,7 +5,7 @@ use std::time::Instant;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use super::Call;
+use super::{Call, conversation};
 use crate::support::http::Request;
 
 pub struct Attachment {
@@ -25,13 +25,23 @@ pub fn read(request: &Request) -> (Call, Vec<Attachment>) {
             (body, attachments)
         }
     };
-    let text = |role| blocks(&body, role).iter().filter_map(|block| block["text"].as_str()).collect::<String>();
+    let messages = conversation::list(&body["messages"]);
+    let mut said = messages.iter().filter(|it| it["role"] == "user").map(|it| conversation::text(&it["content"]));
+    let prompt = said.next().unwrap_or_default();
+    let remark = said.rfind(|text| !text.is_empty()).unwrap_or_default();
+    let turns: Vec<_> = messages.split(|message| message["role"] == "assistant").collect();
+    let names = conversation::list(&body["tools"]).iter().map(|tool| &tool.get("function").unwrap_or(tool)["name"]);
     let call = Call {
         path: request.path.clone(),
         model: body["model"].as_str().unwrap_or_default().to_owned(),
         nth: 0,
-        system: text("system"),
-        prompt: body["prompt"].as_str().map_or_else(|| text("user"), str::to_owned),
+        system: conversation::text(&blocks(&body, "system").into()),
+        prompt: body["prompt"].as_str().map_or(prompt, str::to_owned),
+        tools: names.filter_map(Value::as_str).map(str::to_owned).collect(),
+        turn: turns.len() - 1,
+        results: conversation::results(turns[turns.len() - 1]),
+        all_results: conversation::results(messages),
+        remark,
         images: attachments.iter().map(|attachment| attachment.bytes.clone()).collect(),
         body,
         headers: request.headers.clone(),

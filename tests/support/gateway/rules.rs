@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::reading::{Attachment, blocks};
-use super::{Answer, Api, Call, KEY};
+use super::{Answer, Api, Call, KEY, conversation};
 use crate::support::http::Request;
 
 const BREAKPOINTS_MAX: usize = 4;
@@ -15,7 +15,7 @@ const FORMATS: [(&str, &[u8]); 4] =
     [("image/png", b"\x89PNG"), ("image/jpeg", b"\xff\xd8\xff"), ("image/webp", b"RIFF"), ("image/gif", b"GIF8")];
 
 /// Whether each holds, and what is said if it does not.
-type Rules = Vec<(bool, &'static str)>;
+pub type Rules = Vec<(bool, &'static str)>;
 
 pub fn broken(api: Api, request: &Request, call: &Call, attachments: &[Attachment]) -> Option<Answer> {
     let key = if api == Api::Messages { request.header("x-api-key") } else { request.bearer() };
@@ -31,8 +31,8 @@ pub fn broken(api: Api, request: &Request, call: &Call, attachments: &[Attachmen
         (attachments.iter().all(|it| !it.bytes.is_empty()), "Invalid base64 image data"),
     ];
     rules.extend(match api {
-        Api::Chat => chat(call, attachments),
-        Api::Messages => messages(call, attachments),
+        Api::Chat => [chat(call, attachments), conversation::chat_rules(&call.body)].concat(),
+        Api::Messages => [messages(call, attachments), conversation::messages_rules(&call.body)].concat(),
         Api::Generations | Api::Edits => images(api, call, attachments),
     });
     rules.into_iter().find(|(holds, _)| !holds).map(|(_, words)| refusal(api, 400, words))
@@ -69,7 +69,7 @@ fn chat(call: &Call, attachments: &[Attachment]) -> Rules {
     let asks_for_json = call.body["response_format"]["type"] == "json_object";
     let mentions_json = format!("{} {}", call.system, call.prompt).to_lowercase().contains("json");
     vec![
-        (has_roles(call, &["system", "developer", "user", "assistant"]), "Invalid value for 'messages'"),
+        (has_roles(call, &["system", "developer", "user", "assistant", "tool"]), "Invalid value for 'messages'"),
         (call.body.get("system").is_none(), "Unrecognized request argument supplied: system"),
         (blocks(&call.body, "user").iter().all(|it| is_text_or(it, "image_url")), "Invalid type of content part"),
         (attachments.iter().all(|it| it.media_type.starts_with("image/")), "Invalid MIME type"),
@@ -83,8 +83,10 @@ fn chat(call: &Call, attachments: &[Attachment]) -> Rules {
 
 fn messages(call: &Call, attachments: &[Attachment]) -> Rules {
     let user = blocks(&call.body, "user");
-    let all = [blocks(&call.body, "system"), user.clone()].concat();
-    let marks: Vec<_> = all.iter().filter_map(|block| block.get("cache_control")).collect();
+    let given = [blocks(&call.body, "system"), user.clone()].concat();
+    let all = [given.clone(), blocks(&call.body, "assistant")].concat();
+    let marks: Vec<_> =
+        all.iter().filter_map(|block| block.get("cache_control")).chain(call.body.get("cache_control")).collect();
     let mut fields = call.body.as_object().into_iter().flatten().map(|(name, _)| name);
     let is_blank = |block: &Value| block["text"].as_str().is_some_and(|text| text.trim().is_empty());
     vec![
@@ -96,7 +98,10 @@ fn messages(call: &Call, attachments: &[Attachment]) -> Rules {
         (fields.all(|name| MESSAGES_FIELDS.split(' ').any(|known| known == name)), "Extra inputs are not permitted"),
         (has_roles(call, &["user", "assistant"]), "messages: roles must be \"user\" or \"assistant\""),
         (!user.is_empty(), "messages: all messages must have non-empty content"),
-        (all.iter().all(|block| is_text_or(block, "image")), "messages: unknown type of content block"),
+        (
+            given.iter().all(|block| is_text_or(block, "image") || block["type"] == "tool_result"),
+            "messages: unknown type of content block",
+        ),
         (!all.iter().any(is_blank), "text content blocks must contain non-whitespace text"),
         (marks.iter().all(|mark| mark["type"] == "ephemeral"), "cache_control.type: Input should be 'ephemeral'"),
         (marks.len() <= BREAKPOINTS_MAX, "A maximum of 4 blocks with cache_control may be provided"),
