@@ -14,11 +14,11 @@ use rustix::process::{
 };
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
-use crate::confine;
 use crate::output::{Output, Stream};
 use crate::processes::{adopt_orphans, kill_children};
-use crate::protocol::{self, Exit, Finished, Job, Policy};
-use crate::spawn::{Setup, spawn};
+use crate::protocol::{self, Exit, Finished, Job, Policy, Tier};
+use crate::spawn::{Setup, spawn, withhold_descriptors};
+use crate::{confine, filters};
 
 /// How long an orphan that has ended may stay a zombie.
 const REAP_INTERVAL: Duration = Duration::from_millis(250);
@@ -26,6 +26,7 @@ const REAP_INTERVAL: Duration = Duration::from_millis(250);
 /// Runs the jobs that arrive on standard input, which is a socket, until it closes.
 pub fn serve() -> io::Result<()> {
     adopt_orphans()?;
+    withhold_descriptors();
     // Without a terminal, no command can prompt on it or type into it.
     setsid()?;
     // Even a keeper that has been stopped has to clean up after its kernel.
@@ -63,7 +64,7 @@ impl Keeper<'_> {
         }
         let (leader, mut pipes) = self.spawn(job)?;
         let mut output = Output::new(job);
-        let exit = self.watch(leader, job.timeout, &mut pipes, &mut output);
+        let exit = self.watch(leader, job, &mut pipes, &mut output);
 
         if !matches!(wait(WaitOptions::NOHANG), Err(Errno::CHILD)) {
             // The group goes at one stroke, so a process that keeps forking cannot outrun the search for the rest.
@@ -80,26 +81,34 @@ impl Keeper<'_> {
 
     fn spawn(&mut self, job: &Job) -> io::Result<(Pid, Pipes)> {
         let ((out, out_writer), (err, err_writer)) = (io::pipe()?, io::pipe()?);
-        if job.policy.as_ref() != self.rules.as_ref().map(|(policy, _)| policy) {
-            let build = |policy: &Policy| confine::ruleset(policy).map(|ruleset| (policy.clone(), ruleset));
+        // A rule holds an inode. Owned paths and listed programs get new ones, and so do an agent's files.
+        let is_stable = |policy: &&Policy| policy.tier == Tier::Command && policy.owned.is_empty();
+        self.rules.take_if(|(built, _)| job.policy.as_ref().filter(is_stable) != Some(built));
+        if self.rules.is_none() {
+            let build = |policy: &Policy| confine::ruleset(policy, job).map(|ruleset| (policy.clone(), ruleset));
             self.rules = job.policy.as_ref().map(build).transpose()?;
         }
-        let filter = (!job.network).then(confine::no_network).transpose()?;
+        let filters = filters::refusals(job.policy.as_ref(), job.network)?;
         let setup = Setup {
             stdout: out_writer.as_fd(),
             stderr: err_writer.as_fd(),
             ruleset: self.rules.as_ref().map(|(_, ruleset)| ruleset.as_fd()),
-            filter: filter.as_deref(),
+            filters: &filters,
         };
         Ok((spawn(job, setup)?, vec![(Stream::Out, out), (Stream::Err, err)]))
     }
 
-    fn watch(&mut self, leader: Pid, timeout: Duration, pipes: &mut Pipes, output: &mut Output) -> io::Result<Exit> {
+    fn watch(&mut self, leader: Pid, job: &Job, pipes: &mut Pipes, output: &mut Output) -> io::Result<Exit> {
         let (started, process) = (Instant::now(), pidfd_open(leader, PidfdFlags::empty())?);
+        let (mut heard, silence_max) = (started, job.silence_max.unwrap_or(Duration::MAX));
         loop {
             let mut watched = vec![self.kernel.as_fd(), process.as_fd()];
             watched.extend(pipes.iter().map(|(_, pipe)| pipe.as_fd()));
-            let readable = ready(&watched, timeout.saturating_sub(started.elapsed()).min(REAP_INTERVAL))?;
+            let left = job.timeout.saturating_sub(started.elapsed()).min(silence_max.saturating_sub(heard.elapsed()));
+            let readable = ready(&watched, left.min(REAP_INTERVAL))?;
+            if readable[2..].contains(&true) {
+                heard = Instant::now();
+            }
             self.read(pipes, &readable[2..], output);
             while let Some((pid, status)) = wait(WaitOptions::NOHANG)? {
                 if pid == leader {
@@ -110,8 +119,11 @@ impl Keeper<'_> {
             if readable[0] {
                 return Ok(Exit::Stopped);
             }
-            if started.elapsed() >= timeout {
+            if started.elapsed() >= job.timeout {
                 return Ok(Exit::TimedOut);
+            }
+            if heard.elapsed() >= silence_max {
+                return Ok(Exit::Stalled);
             }
         }
     }

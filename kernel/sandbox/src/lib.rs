@@ -6,14 +6,19 @@
 
 mod client;
 mod confine;
+mod filters;
+mod host;
 mod keeper;
 mod output;
 mod processes;
+mod programs;
 mod protocol;
+mod reads;
 mod spawn;
+mod system;
 
 pub use client::{Keeper, StopHandle};
-pub use confine::{Unconfinable, check_host};
+pub use host::{Unconfinable, Unenforceable, check_host, check_law};
 pub use keeper::serve;
 pub use output::STDOUT_BYTES_MAX;
 pub use processes::kill_marked;

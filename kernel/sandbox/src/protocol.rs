@@ -62,15 +62,6 @@ pub struct Law {
     pub executables: Option<Vec<PathBuf>>,
 }
 
-impl Policy {
-    /// Whether a command could read the file or list the directory that has this real path.
-    pub fn lets_read(&self, path: &std::path::Path) -> bool {
-        let is_in = |places: &[PathBuf]| places.iter().any(|place| path.starts_with(place));
-        let is_open = if let Tier::Law(law) = &self.tier { is_in(&law.roots) } else { true };
-        is_in(&self.readable) || is_in(&self.writable) || is_in(&self.owned) || (is_open && !is_in(&self.hidden))
-    }
-}
-
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Finished {
     pub exit: Exit,

@@ -10,32 +10,42 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, access};
 use rustix::process::{Pid, WaitOptions, chdir, setpgid, waitpid};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
-use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set, set_no_new_privs};
-use seccompiler::BpfProgramRef;
+use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities, set_no_new_privs};
+use seccompiler::BpfProgram;
 
-use crate::protocol::Job;
+use crate::filters;
+use crate::protocol::{Job, Tier};
 
 const STACK_BYTES: usize = 128 << 10;
 
-/// With any of these, root could read the service's secrets from `/proc/<pid>/environ` in spite of Landlock.
-const SNOOPING_CAPABILITIES: [CapabilitySet; 3] =
-    [CapabilitySet::SYS_ADMIN, CapabilitySet::SYS_PTRACE, CapabilitySet::PERFMON];
+/// With any of these, root could read what is hidden in spite of Landlock: from `/proc/<pid>/environ`, by a file's
+/// handle, from a core dump, or from the kernel's memory.
+const SNOOPING_CAPABILITIES: CapabilitySet = CapabilitySet::SYS_ADMIN
+    .union(CapabilitySet::SYS_PTRACE)
+    .union(CapabilitySet::PERFMON)
+    .union(CapabilitySet::DAC_READ_SEARCH)
+    .union(CapabilitySet::SYS_RESOURCE)
+    .union(CapabilitySet::SYS_RAWIO)
+    .union(CapabilitySet::SYS_MODULE)
+    .union(CapabilitySet::SYS_BOOT)
+    .union(CapabilitySet::BPF);
 
 pub(crate) struct Setup<'a> {
     pub stdout: BorrowedFd<'a>,
     pub stderr: BorrowedFd<'a>,
     pub ruleset: Option<BorrowedFd<'a>>,
-    pub filter: Option<BpfProgramRef<'a>>,
+    pub filters: &'a [BpfProgram],
 }
 
 /// All that the child needs, made beforehand so that it has nothing to allocate.
 struct Child<'a> {
     setup: Setup<'a>,
+    forfeited: CapabilitySet,
     stdin: File,
     cwd: CString,
     program: CString,
@@ -50,11 +60,15 @@ pub(crate) fn spawn(job: &Job, setup: Setup) -> io::Result<Pid> {
     let env =
         job.env.iter().map(|(name, value)| c_string(format!("{name}={value}"))).collect::<io::Result<Vec<_>>>()?;
     let pointers = |strings: &[CString]| strings.iter().map(|it| it.as_ptr()).chain([std::ptr::null()]).collect();
+    let stdin = job.stdin.as_deref().unwrap_or(Path::new("/dev/null"));
+    let is_trusted = job.policy.as_ref().is_none_or(|policy| policy.tier == Tier::Command);
     let child = Child {
         setup,
-        stdin: File::open("/dev/null")?,
+        forfeited: if is_trusted { SNOOPING_CAPABILITIES } else { CapabilitySet::all() },
+        stdin: File::open(stdin)
+            .map_err(|error| io::Error::other(format!("cannot read {}: {error}", stdin.display())))?,
         cwd: c_string(&job.cwd)?,
-        program: c_string(locate(job)?)?,
+        program: c_string(locate(&job.program, job)?)?,
         argv: pointers(&args),
         envp: pointers(&env),
         failure: Cell::new(None),
@@ -77,15 +91,31 @@ fn c_string(text: impl AsRef<OsStr>) -> io::Result<CString> {
 }
 
 /// By the command's `PATH`, where `execvpe` would use the keeper's.
-fn locate(job: &Job) -> io::Result<PathBuf> {
-    if job.program.contains('/') {
-        return Ok(job.program.clone().into());
+pub(crate) fn locate(program: &str, job: &Job) -> io::Result<PathBuf> {
+    if program.contains('/') {
+        return Ok(program.into());
     }
     let dirs = job.env.get("PATH").into_iter().flat_map(std::env::split_paths);
-    let mut candidates = dirs.map(|dir| job.cwd.join(dir).join(&job.program));
-    candidates.find(|path| access(path, Access::EXEC_OK).is_ok() && path.is_file()).ok_or_else(|| {
-        io::Error::other(format!("it is not on the PATH; for a file in the project, write ./{}", job.program))
-    })
+    let mut candidates = dirs.map(|dir| job.cwd.join(dir).join(program));
+    candidates
+        .find(|path| access(path, Access::EXEC_OK).is_ok() && path.is_file())
+        .ok_or_else(|| io::Error::other(format!("it is not on the PATH; for a file in the project, write ./{program}")))
+}
+
+/// For the calling thread and all that it starts. Not even root gets them back at `exec`.
+pub(crate) fn forfeit(these: CapabilitySet) -> io::Result<()> {
+    let CapabilitySets { effective, permitted, inheritable } = capabilities(None)?;
+    if permitted.intersects(these) {
+        let [effective, permitted, inheritable] = [effective, permitted, inheritable].map(|set| set - these);
+        set_capabilities(None, CapabilitySets { effective, permitted, inheritable })?;
+    }
+    Ok(set_no_new_privs(true)?)
+}
+
+/// Keeps from commands whatever Conduit's own parent left open.
+pub(crate) fn withhold_descriptors() {
+    // SAFETY: the call touches no memory, and with this flag closes nothing. Any kernel with Landlock has it.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
 }
 
 extern "C" fn enter(child: *mut c_void) -> c_int {
@@ -103,17 +133,13 @@ impl Child<'_> {
         dup2_stderr(self.setup.stderr)?;
         chdir(&*self.cwd)?;
         if let Some(ruleset) = self.setup.ruleset {
-            for capability in SNOOPING_CAPABILITIES {
-                // Refused to an ordinary user, who has none of them.
-                let _ = remove_capability_from_bounding_set(capability);
-            }
-            set_no_new_privs(true)?;
+            forfeit(self.forfeited)?;
             // SAFETY: the call takes a descriptor and flags, and touches no memory.
             if unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) } != 0 {
                 return Err(io::Error::last_os_error());
             }
         }
-        self.setup.filter.map_or(Ok(()), seccompiler::apply_filter).map_err(|_| io::Error::last_os_error())?;
+        self.setup.filters.iter().try_for_each(|filter| filters::apply(filter))?;
         // SAFETY: the child has its own table of handlers, and both lists end in a null and point to live strings.
         unsafe {
             // Rust programs ignore it, and that would be inherited.
