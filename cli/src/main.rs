@@ -86,10 +86,11 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    // Before anything else, because a keeper must have one thread and should start quickly.
+    // Before anything else, because a keeper should start quickly.
     if std::env::args_os().nth(1).is_some_and(|first| first == conduit_sandbox::KEEPER_ARGUMENT) {
         return conduit_sandbox::serve().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
+    conduit_sandbox::forbid_core_dumps();
     let Cli { home, command } = Cli::parse();
     // With a handler, a write past `ulimit -f` fails like one to a full disk, instead of killing the process.
     let _ = signal_hook::flag::register(signal_hook::consts::SIGXFSZ, std::sync::Arc::default());

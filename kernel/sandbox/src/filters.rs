@@ -14,7 +14,7 @@ use crate::protocol::{Policy, Tier};
 /// On x86-64, every call can also be made under a number from here up.
 const X32_CALLS: u32 = 0x4000_0000;
 /// From `setxattrat` on. Programs do without them on older kernels, and what later ones add is unknown.
-const RECENT_CALLS: u32 = 463;
+pub(crate) const RECENT_CALLS: u32 = 463;
 
 /// They reach what the user's processes share, or into the kernel.
 const SHARED_STATE: &[c_long] = &[

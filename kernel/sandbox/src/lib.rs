@@ -4,11 +4,14 @@
 //! the command ends or the kernel's end of its socket closes. Process groups and parent-death signals alone would miss
 //! a grandchild that calls `setsid`.
 
+mod attributes;
 mod client;
 mod confine;
 mod filters;
 mod host;
 mod keeper;
+mod links;
+mod notify;
 mod output;
 mod processes;
 mod programs;
@@ -21,7 +24,7 @@ pub use client::{Keeper, StopHandle};
 pub use host::{Unconfinable, Unenforceable, check_host, check_law};
 pub use keeper::serve;
 pub use output::STDOUT_BYTES_MAX;
-pub use processes::kill_marked;
+pub use processes::{forbid_core_dumps, kill_marked};
 pub use protocol::{Exit, Finished, Job, Law, Policy, Stdout, Tier};
 
 /// The argument on which the binary must call [`serve`].
