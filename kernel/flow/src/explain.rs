@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
+use crate::agent::{Agent, Runner, ToolLoop};
 use crate::binding::{Binding, Entry, OnNewEvent};
 use crate::cadence::Missed;
 use crate::conversation::Trigger;
@@ -49,6 +50,7 @@ impl Display for Outline<'_> {
         row(f, "manifest", joined(flow.source.manifest.iter().map(|path| path.display()), ""))?;
         row(f, "runs at once", joined(flow.max_concurrent_runs, ""))?;
         row(f, "commands", if flow.security.unconfined { "UNCONFINED" } else { "confined" })?;
+        row(f, "readable", joined(flow.security.readable.iter().map(|path| path.0.display()), ", "))?;
         row(f, "writable", joined(flow.security.writable.iter().map(|path| path.0.display()), ", "))?;
         row(f, "caches", flow.caches.join(", "))?;
         row(f, "needs", flow.prerequisites.join(", "))?;
@@ -137,7 +139,12 @@ fn outline_command(f: &mut Formatter, label: &str, command: &Command) -> fmt::Re
     });
     row(f, "in", joined(cwd, ""))?;
     row(f, "env", joined(command.env.keys(), ", "))?;
-    row(f, "limits", format_args!("{:?}{}", command.timeout, if command.network { "" } else { ", no network" }))
+    let limits = [(!command.network, ", no network"), (command.under_law, ", under the Law")];
+    row(
+        f,
+        "limits",
+        format_args!("{:?}{}", command.timeout, joined(limits.iter().filter(|it| it.0).map(|it| it.1), "")),
+    )
 }
 
 fn outline_call(f: &mut Formatter, label: &str, call: &ModelCall) -> fmt::Result {
@@ -150,14 +157,36 @@ fn outline_call(f: &mut Formatter, label: &str, call: &ModelCall) -> fmt::Result
     row(f, "prompt", if call.prompt.is_none() { "none: it is told its role and shown what it reads" } else { "" })
 }
 
+fn outline_agent(f: &mut Formatter, label: &str, agent: &Agent) -> fmt::Result {
+    outline_call(f, label, &agent.call)?;
+    let network = if agent.network { "with the network" } else { "no network" };
+    row(f, "as agent", format_args!("{}, {network}", if agent.read_only { "read-only" } else { "writes" }))?;
+    row(f, "env", joined(agent.env.keys(), ", "))?;
+    match &agent.runner {
+        Runner::Loop(ToolLoop { tools, programs, has_shell, turns_max, tokens_max, .. }) => {
+            row(f, "tools", joined(tools, ", "))?;
+            let shell = has_shell.then_some("through a shell");
+            let programs = programs.iter().map(String::as_str).chain(shell).filter(|_| agent.runs_programs());
+            row(f, "may run", joined(programs, ", "))?;
+            row(f, "limits", format_args!("{:?}, {turns_max} turns, {tokens_max} tokens", agent.call.timeout))
+        }
+    }
+}
+
+fn outline_labour(f: &mut Formatter, label: &str, labour: &Labour) -> fmt::Result {
+    match labour {
+        Labour::Command(command) => outline_command(f, label, command),
+        Labour::Model(call) => outline_call(f, label, call),
+        Labour::Agent(agent) => outline_agent(f, label, agent),
+    }
+}
+
 fn outline_work(f: &mut Formatter, work: &Work) -> fmt::Result {
     match work {
-        Work::Make(Labour::Command(command)) => outline_command(f, "runs", command),
-        Work::Make(Labour::Model(call)) => outline_call(f, "calls", call),
-        Work::Critic(Labour::Command(command)) => outline_command(f, "critic", command),
-        Work::Critic(Labour::Model(call)) => outline_call(f, "critic", call),
-        Work::Rank(Labour::Command(command)) => outline_command(f, "ranked by", command),
-        Work::Rank(Labour::Model(call)) => outline_call(f, "ranked by", call),
+        Work::Make(labour @ Labour::Command(_)) => outline_labour(f, "runs", labour),
+        Work::Make(labour) => outline_labour(f, "calls", labour),
+        Work::Critic(labour) => outline_labour(f, "critic", labour),
+        Work::Rank(labour) => outline_labour(f, "ranked by", labour),
         Work::Ask(ask) => {
             let pick = ask.candidates.as_ref().map(|file| format!("for a pick from {}", file.path));
             row(f, "asks", pick.as_deref().unwrap_or("for approval"))?;

@@ -2,6 +2,7 @@
 //!
 //! Nothing here runs anything, and nothing after the loader sees YAML.
 
+mod agent;
 mod binding;
 mod cadence;
 mod conversation;
@@ -23,6 +24,7 @@ mod template;
 mod work;
 mod yaml;
 
+pub use agent::*;
 pub use binding::*;
 pub use cadence::*;
 pub use conversation::*;

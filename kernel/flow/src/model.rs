@@ -11,7 +11,7 @@ use crate::conversation::{Delivery, HoldTimeout};
 use crate::money::{Limit, Usd};
 use crate::names::{FlowName, RelPath, StationId};
 use crate::source::Source;
-use crate::work::{Cwd, ImageInput, Labour, ModelCall, Work};
+use crate::work::{Cwd, ImageInput, ModelCall, Work};
 
 pub const CHILDREN_MAX: u32 = 10_000;
 /// In a child's directory.
@@ -103,6 +103,10 @@ impl Flow {
         })
     }
 
+    pub fn has_law(&self) -> bool {
+        self.stations.iter().any(|station| station.work.is_under_law())
+    }
+
     pub fn asks(&self) -> bool {
         self.stations.iter().any(|station| matches!(station.work, Work::Ask(_)))
     }
@@ -148,6 +152,8 @@ pub enum OnDepScrap {
 #[derive(Debug)]
 pub struct Security {
     pub writable: Vec<HostPath>,
+    /// More that can be read under the Law.
+    pub readable: Vec<HostPath>,
     pub unconfined: bool,
     /// A child's commands may write only its owned paths, instead of the whole workspace.
     pub enforces_owned_paths: bool,
@@ -221,7 +227,7 @@ impl Station {
             Work::Ask(ask) => files.extend(ask.candidates.iter_mut().chain(&mut ask.attachments)),
             Work::Commit { paths, .. } => files.extend(paths),
             work => {
-                if let Some(Labour::Model(call)) = work.labour_mut() {
+                if let Some(call) = work.model_mut() {
                     let named = |image| if let &mut ImageInput::File(ref mut file) = image { Some(file) } else { None };
                     files.extend(call.images.iter_mut().filter_map(named));
                 }

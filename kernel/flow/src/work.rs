@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
+use crate::agent::Agent;
 use crate::conversation::Ask;
 use crate::model::{Artifact, HostPath};
 use crate::names::RelPath;
@@ -39,6 +40,7 @@ pub enum Work {
 pub enum Labour {
     Command(Command),
     Model(ModelCall),
+    Agent(Box<Agent>),
 }
 
 impl Work {
@@ -54,8 +56,39 @@ impl Work {
         if let Labour::Command(command) = self.labour()? { Some(command) } else { None }
     }
 
+    /// An agent has one too.
     pub fn model(&self) -> Option<&ModelCall> {
-        if let Labour::Model(call) = self.labour()? { Some(call) } else { None }
+        match self.labour()? {
+            Labour::Command(_) => None,
+            Labour::Model(call) => Some(call),
+            Labour::Agent(agent) => Some(&agent.call),
+        }
+    }
+
+    pub(crate) fn model_mut(&mut self) -> Option<&mut ModelCall> {
+        match self.labour_mut()? {
+            Labour::Command(_) => None,
+            Labour::Model(call) => Some(call),
+            Labour::Agent(agent) => Some(&mut agent.call),
+        }
+    }
+
+    pub fn agent(&self) -> Option<&Agent> {
+        if let Labour::Agent(agent) = self.labour()? { Some(agent) } else { None }
+    }
+
+    /// Whether it can use files that nobody has declared.
+    pub fn roams(&self) -> bool {
+        self.env().is_some()
+    }
+
+    /// What its programs are given.
+    pub fn env(&self) -> Option<&BTreeMap<String, EnvValue>> {
+        self.command().map(|command| &command.env).or(self.agent().map(|agent| &agent.env))
+    }
+
+    pub fn is_under_law(&self) -> bool {
+        self.command().is_some_and(|command| command.under_law) || self.agent().and_then(Agent::tool_loop).is_some()
     }
 
     pub fn timeout(&self) -> Option<Duration> {
@@ -93,6 +126,9 @@ pub struct Command {
     pub timeout: Duration,
     #[serde(skip)]
     pub network: bool,
+    /// It reads and writes no more than an agentic station could, because it runs what one wrote.
+    #[serde(skip)]
+    pub under_law: bool,
 }
 
 #[derive(Clone, Debug, Serialize)]

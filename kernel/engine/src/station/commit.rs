@@ -96,6 +96,7 @@ impl Workshop {
             schema: None,
             timeout: TIMEOUT,
             network: false,
+            under_law: false,
         };
         let captured = self.slot_file("stdout", visit);
         match self.execute(&command, Writes::Workspace, visit, Some(&captured), hands)? {

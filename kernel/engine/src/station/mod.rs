@@ -125,6 +125,9 @@ impl Workshop {
             Work::Critic(Labour::Command(command)) | Work::Rank(Labour::Command(command)) => {
                 return self.take_verdict(&self.run_critic(command, visit, hands)?, station, visit, stamped);
             }
+            Work::Make(Labour::Agent(_)) | Work::Critic(Labour::Agent(_)) | Work::Rank(Labour::Agent(_)) => {
+                return Err(Setback::Blocked("this version cannot run agents".to_owned()));
+            }
             Work::Ask(ask) => return self.consult(station, ask, visit, stamped),
             Work::Make(Labour::Command(command)) => self.run_command(station, command, visit, hands)?,
             Work::Template(template) => self.write_outputs(station, visit, &self.fill(station, template, visit)?)?,

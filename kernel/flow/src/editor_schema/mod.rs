@@ -112,13 +112,14 @@ fn defaults() -> Value {
 
 fn security() -> Value {
     let bash = object([
-        ("allow", list(text()), "The only programs that stations may name"),
-        ("deny_shell_metachars", flag(), "Refuse arguments that hold a shell's special characters"),
+        ("allow", list(text()), "The only programs that stations may name and agents may run"),
+        ("deny_shell_metachars", flag(), "True refuses them in commands too; false gives agents a shell"),
     ]);
     object([
         ("writable", list(text()), "Paths outside the workspace that commands may write"),
+        ("readable", list(text()), "More paths that can be read under the Law"),
         ("network_egress", station::network(), "Whether commands have the network"),
-        ("bash", bash, "Checks on commands, made at load"),
+        ("bash", bash, "What may be run"),
         ("unconfined", flag(), "Run commands with all of Conduit's own rights"),
     ])
 }

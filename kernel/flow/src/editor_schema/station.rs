@@ -37,7 +37,7 @@ pub fn station(vendors: Vendors) -> Value {
     let input_scope = object([("owned_dir", list(text()), "The inputs that lie in the card's directory")]);
     let mut station = object([
         ("id", text(), "The station's name"),
-        ("worker", worker(), "A command, a model, a template or a subflow"),
+        ("worker", worker(), "A command, a model, an agent, a template or a subflow"),
         ("next", text(), "A station or a terminal lane"),
         ("wip", count(), "Cards of one run here at once"),
         ("effectful", flag(), "It does something that must not happen twice"),
@@ -66,8 +66,13 @@ pub fn station(vendors: Vendors) -> Value {
 }
 
 fn worker() -> Value {
+    let bash = object([
+        ("allow", list(text()), "The programs that it may run, from among the flow's"),
+        ("deny_shell_metachars", flag(), "False gives it a shell"),
+        ("timeout_seconds", number(), "For each command, 120 by default"),
+    ]);
     object([
-        ("kind", choice(&["deterministic", "transform", "subflow"]), "Needed only for a subflow"),
+        ("kind", choice(&["deterministic", "transform", "agentic", "subflow"]), "Needed for an agent or a subflow"),
         ("role", text(), "Names it in the status, and its prompt under prompts/"),
         ("command", text(), "The program; there is no shell"),
         ("args", list(text()), "Its exact arguments"),
@@ -84,6 +89,13 @@ fn worker() -> Value {
         ("params", map(anything()), "Added to the request as written"),
         ("output_schema", anything(), "`fields`, a JSON Schema, or a file that holds one"),
         ("output_format", choice(&["text", "json", "image"]), "What the model answers with"),
+        ("under_law", flag(), "The command reads and writes no more than an agentic station could"),
+        ("read_only", flag(), "The agent changes nothing, and its final answer is its output"),
+        ("tools", list(text()), "The agent's tools"),
+        ("tool_calling", choice(&["auto", "native", "prompted"]), "How the model calls its tools"),
+        ("max_turns", count(), "Model calls in one attempt, 50 by default"),
+        ("max_tokens", count(), "Tokens in one attempt, 2,000,000 by default"),
+        ("bash", bash, "What the Bash tool may do"),
         ("builtin", choice(&["template"]), "Fill a template"),
         ("template", text(), "A Liquid template"),
         ("template_file", text(), "A file that holds the template"),

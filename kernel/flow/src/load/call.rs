@@ -29,9 +29,21 @@ const TIMEOUT_DEFAULT: Duration = Duration::from_secs(300);
 const KERNELS_PARAMS: [&str; 5] = ["model", "messages", "system", "prompt", "n"];
 
 pub(super) fn read(fields: Fields, post: &Post, context: &Context) -> Option<ModelCall> {
-    let role = fields.text("role");
-    let form = if post.judges { Some(Form::Json(None)) } else { form(fields, post, context) };
-    let draws = matches!(form, Some(Form::Images));
+    let form = form(fields, post, context);
+    let route = route(fields, matches!(form, Some(Form::Images)), context);
+    assemble(fields, post, route, form, TIMEOUT_DEFAULT, context)
+}
+
+/// Reads all else, whether or not the route and the form could be read.
+pub(super) fn assemble(
+    fields: Fields,
+    post: &Post,
+    route: Option<(String, String)>,
+    form: Option<Form>,
+    timeout_default: Duration,
+    context: &Context,
+) -> Option<ModelCall> {
+    let (role, draws) = (fields.text("role"), matches!(form, Some(Form::Images)));
     let prompt = prompt(fields, role.as_deref(), post, context);
     let params = fields.get("params").map(Cursor::entries).unwrap_or_default();
     for at in params.iter().filter(|at| KERNELS_PARAMS.contains(&at.name) && (draws || at.name != "n")) {
@@ -39,7 +51,7 @@ pub(super) fn read(fields: Fields, post: &Post, context: &Context) -> Option<Mod
     }
     let timeout = fields.get("timeout_seconds").and_then(|at| at.duration(Duration::from_secs(1)));
     let skills = skills(fields, context);
-    let (provider, model) = route(fields, draws, context)?;
+    let (provider, model) = route?;
     Some(ModelCall {
         provider,
         model,
@@ -50,14 +62,14 @@ pub(super) fn read(fields: Fields, post: &Post, context: &Context) -> Option<Mod
         images: post.station.list("image_inputs").into_iter().filter_map(|at| image_input(at, post)).collect(),
         judged: Vec::new(),
         exports: Vec::new(),
-        timeout: timeout.unwrap_or(TIMEOUT_DEFAULT),
+        timeout: timeout.unwrap_or(timeout_default),
         prompt: prompt?,
         form: form?,
     })
 }
 
 /// The provider's name and the model's, once it is known that the call can be made and paid for.
-fn route(fields: Fields, draws: bool, context: &Context) -> Option<(String, String)> {
+pub(super) fn route(fields: Fields, draws: bool, context: &Context) -> Option<(String, String)> {
     let (settings, named) = (&context.source.borrow().models, fields.get("provider"));
     let name = named.map_or(Some(DEFAULT_PROVIDER), Cursor::text)?;
     let at = fields.require("model")?;
@@ -78,7 +90,10 @@ fn route(fields: Fields, draws: bool, context: &Context) -> Option<(String, Stri
     Some((name.to_owned(), model.to_owned()))
 }
 
-fn form(fields: Fields, post: &Post, context: &Context) -> Option<Form> {
+pub(super) fn form(fields: Fields, post: &Post, context: &Context) -> Option<Form> {
+    if post.judges {
+        return Some(Form::Json(None));
+    }
     let forms = [("text", Form::Text), ("json", Form::Json(None)), ("image", Form::Images)];
     let schema = fields.get("output_schema");
     let proposes = post.station.get("child_entry").is_some();

@@ -31,12 +31,14 @@ pub(super) struct Context<'l> {
     /// Of this file, from that of the outermost flow.
     pub dir: PathBuf,
     pub project_root: PathBuf,
-    pub network: bool,
+    /// `None` where nothing is said, which allows it except under the Law.
+    pub network: Option<bool>,
     /// False beneath a caller that denies it.
     pub may_allow_network: bool,
     /// A command has to be in each.
     pub allowed_commands: Vec<Vec<String>>,
-    pub deny_shell_metachars: bool,
+    /// `None` where nothing is said, which denies them only to an agent.
+    pub denies_metachars: Option<bool>,
     pub cap_policy: CapPolicy,
     pub can_deliver: bool,
     pub can_ask: bool,
@@ -46,6 +48,11 @@ pub(super) struct Context<'l> {
 }
 
 impl Context<'_> {
+    pub fn allows(&self, program: &str) -> bool {
+        let is_beneath = |dir: &str| dir.ends_with('/') && program.starts_with(dir) && !program.contains("..");
+        self.allowed_commands.iter().all(|list| list.iter().any(|entry| entry == program || is_beneath(entry)))
+    }
+
     fn stored_name(&self, path: &Path) -> String {
         self.dir.join(path).to_string_lossy().into_owned()
     }

@@ -7,15 +7,15 @@ use super::station::Declared;
 use crate::model::Artifact;
 use crate::names::RelPath;
 use crate::problem::Code;
-use crate::work::Labour;
 
 impl Graph<'_> {
     pub(super) fn imply_files(&mut self, places: &[Place]) {
         self.part_siblings(places);
-        // A child keeps in its own directory what it writes unnamed, or by a subflow.
+        // A child keeps in its own directory what it writes unnamed, by a subflow or by an agent.
         for (station, place) in self.declared.iter_mut().zip(places) {
-            let runs_subflow = station.subflow().is_some();
-            station.outputs.iter_mut().for_each(|output| output.is_implied |= runs_subflow);
+            let is_unscoped_agent = station.has_agent() && station.fields.get("output_scope").is_none();
+            let are_its_own = station.subflow().is_some() || (is_unscoped_agent && place.chain != 0);
+            station.outputs.iter_mut().for_each(|output| output.is_implied |= are_its_own);
             station.made_mut().filter(|it| it.is_implied).for_each(|output| output.file.in_card_dir = place.chain != 0);
         }
         let made: HashSet<RelPath> =
@@ -30,8 +30,8 @@ impl Graph<'_> {
                 true => station.outputs.iter().map(|output| &output.file).collect(),
                 false => station.inputs.iter().filter(|file| is_work(file)).collect(),
             };
-            let critic = station.gate.as_mut().and_then(|gate| gate.critic.as_mut()?.work.labour_mut());
-            if let Some(Labour::Model(call)) = critic {
+            let critic = station.gate.as_mut().and_then(|gate| gate.critic.as_mut()?.work.model_mut());
+            if let Some(call) = critic {
                 call.judged = work.into_iter().map(|file| file.path.clone()).collect();
             }
         }
@@ -43,6 +43,10 @@ impl Graph<'_> {
         let calls_only = |station: &Declared| station.works().all(|work| work.command().is_none());
         for parent in (0..places.len()).filter(|at| self.child_entries[*at].is_some()).collect::<Vec<_>>() {
             let own: Vec<usize> = self.chain(self.child_entries[parent]).collect();
+            let agents = own.iter().map(|at| &self.declared[*at]).filter(|it| it.has_agent());
+            let by_agents = agents.filter(|it| it.fields.get("output_scope").is_none()).flat_map(|it| &it.outputs);
+            let by_agents = by_agents.map(|output| output.file.path.clone()).collect();
+            self.parted.insert(parent + 1, by_agents);
             if !own.iter().all(|at| calls_only(&self.declared[*at])) {
                 continue;
             }
@@ -67,7 +71,7 @@ impl Graph<'_> {
             for at in own {
                 self.declared[at].outputs.iter_mut().for_each(|it| it.is_implied |= parted.contains(&it.file.path));
             }
-            self.parted.insert(parent + 1, parted);
+            self.parted.entry(parent + 1).or_default().extend(parted);
         }
     }
 

@@ -4,6 +4,7 @@
 //! entry into the stations that the kernel runs.
 
 mod adapter;
+mod agent;
 mod budgets;
 mod call;
 mod chat;
@@ -34,7 +35,7 @@ use crate::model::{Address, Flow, HostPath, OnDepScrap, Purpose, Security, Works
 use crate::problem::{Code, Rejected};
 use crate::providers::{ModelSettings, Protocol};
 use crate::source::{self, Source};
-use crate::work::Cwd;
+use crate::work::{Cwd, Work};
 use check::CapPolicy;
 use context::Context;
 pub(crate) use worker::variable_name;
@@ -93,10 +94,10 @@ fn compile(shown_path: &Path, source: Source, vendors: Option<Vendors>) -> Resul
         depth: 0,
         dir: PathBuf::new(),
         project_root,
-        network: true,
+        network: None,
         may_allow_network: true,
         allowed_commands: Vec::new(),
-        deny_shell_metachars: false,
+        denies_metachars: None,
         cap_policy: CapPolicy::Scrap,
         can_deliver: false,
         can_ask: false,
@@ -134,7 +135,7 @@ const DEFAULTS_KEYS: &[&str] =
 fn flow(root: Cursor, mut context: Context) -> Option<Flow> {
     let top = root.fields(TOP_KEYS, &[])?;
     let defaults = top.section("defaults", DEFAULTS_KEYS, &[]);
-    let security = top.section("security", &["writable", "network_egress", "bash", "unconfined"], &[]);
+    let security = top.section("security", &["writable", "readable", "network_egress", "bash", "unconfined"], &[]);
     let channels = top.section("channels", &["ingress", "egress"], &[]);
     let stated = budgets::read(top, context.depth > 0);
     adopt_settings(&mut context, defaults, security, &stated);
@@ -183,7 +184,7 @@ fn flow(root: Cursor, mut context: Context) -> Option<Flow> {
         max_concurrent_runs: top.get("max_concurrent_runs").and_then(Cursor::count).or(shares_a_directory.then_some(1)),
         caches: top.list("caches").into_iter().filter_map(|at| worker::settable_variable(at, at.text()?)).collect(),
         prerequisites: overall.prerequisites.clone(),
-        security: confinement(security, overall.enforces_owned_paths),
+        security: confinement(security, overall.enforces_owned_paths, works()),
         ingress,
         egress,
         fan_outs: numbered().filter_map(|(index, station)| station.fan_out.as_ref().and(Some(index))).collect(),
@@ -212,9 +213,11 @@ fn project_root(top: Fields, context: &Context) -> PathBuf {
 /// A subflow can add to what its caller forbids, and cannot lift it.
 fn adopt_settings(context: &mut Context, defaults: Fields, security: Fields, stated: &budgets::Stated) {
     let bash = security.section("bash", &["allow", "deny_shell_metachars"], &[]);
-    context.network &= security.get("network_egress").and_then(worker::allows_network).unwrap_or(true);
+    let network = security.get("network_egress").and_then(worker::allows_network);
+    context.network = context.network.filter(|allows| !allows).or(network).or(context.network);
     context.allowed_commands.extend(bash.get("allow").map(|at| texts(at.items())));
-    context.deny_shell_metachars |= bash.flag("deny_shell_metachars");
+    let denies = bash.get("deny_shell_metachars").and_then(Cursor::flag);
+    context.denies_metachars = context.denies_metachars.max(denies);
     context.cap_policy = defaults.get("cap_policy").and_then(check::cap_policy).unwrap_or(CapPolicy::Scrap);
     let skill_bytes_max = defaults.get("skill_content_max_bytes").and_then(Cursor::count);
     context.skill_bytes_max = skill_bytes_max.map_or(SKILL_BYTES_DEFAULT, |max| max as usize);
@@ -223,11 +226,19 @@ fn adopt_settings(context: &mut Context, defaults: Fields, security: Fields, sta
     context.needs_prices |= budgets.run.usd.or(budgets.wave.usd).or(budgets.card.usd).or(budgets.daily).is_some();
 }
 
-fn confinement(security: Fields, enforces_owned_paths: bool) -> Security {
+fn confinement<'w>(
+    security: Fields,
+    enforces_owned_paths: bool,
+    mut works: impl Iterator<Item = &'w Work>,
+) -> Security {
     let unconfined = security.flag("unconfined");
-    if let Some(at) = security.get("unconfined").filter(|_| unconfined && enforces_owned_paths) {
-        at.report(Code::ConflictingKeys, "`enforce_owned_paths` needs confinement", "remove one of the two");
+    if let Some(at) = security.get("unconfined").filter(|_| unconfined) {
+        if enforces_owned_paths {
+            at.report(Code::ConflictingKeys, "`enforce_owned_paths` needs confinement", "remove one of the two");
+        } else if works.any(|work| work.agent().is_some() || work.is_under_law()) {
+            at.report(Code::ConflictingKeys, "agents and `under_law` need confinement", "remove this key");
+        }
     }
-    let writable = texts(security.list("writable")).into_iter().map(|path| HostPath(path.into())).collect();
-    Security { writable, unconfined, enforces_owned_paths }
+    let paths = |key| texts(security.list(key)).into_iter().map(|path| HostPath(path.into())).collect();
+    Security { writable: paths("writable"), readable: paths("readable"), unconfined, enforces_owned_paths }
 }

@@ -6,7 +6,7 @@ use super::graph::{Graph, Place};
 use crate::cursor::{Cursor, Fields};
 use crate::model::Skip;
 use crate::problem::Code;
-use crate::work::{Form, Labour, Work};
+use crate::work::Form;
 
 const KEYS: [&str; 4] = ["source", "station", "field", "equals"];
 const FORM: &str = "write `{source: seed, field: NAME, equals: VALUE}`, or `source: output` with a `station`";
@@ -95,7 +95,7 @@ impl Graph<'_> {
             let message = "that station can be skipped too, and would then have no result to read";
             return at.fail(Code::SkipWhenReadsSkippable, message, "read from one that always runs");
         }
-        let Some(Work::Make(Labour::Model(call))) = source.worker.as_mut().map(|worker| &mut worker.work) else {
+        let Some(call) = source.worker.as_mut().and_then(|worker| worker.work.model_mut()) else {
             return invalid("that station calls no model");
         };
         if !matches!(&call.form, Form::Json(Some(schema)) if schema.declares(field)) {

@@ -114,6 +114,10 @@ impl<'a> Declared<'a> {
         self.worker.as_ref().or(critic).and_then(|first| first.work.model()).is_some_and(|call| call.prompt.is_none())
     }
 
+    pub fn has_agent(&self) -> bool {
+        self.worker.as_ref().is_some_and(|worker| worker.work.agent().is_some())
+    }
+
     /// That of its worker, its critic and its subflow's stations.
     pub fn works(&self) -> impl Iterator<Item = &Work> {
         let critic = self.gate.iter().flat_map(|gate| &gate.critic);
@@ -164,7 +168,7 @@ pub(super) fn read_all<'a>(at: Cursor<'a>, context: &Context) -> Option<Vec<Decl
 
 fn read<'a>(item: Cursor<'a>, context: &Context) -> Option<Declared<'a>> {
     let fields = item.fields(KEYS, &["overlap"])?;
-    let network = fields.get("network_egress").and_then(worker::allows_network).unwrap_or(context.network);
+    let network = fields.get("network_egress").and_then(worker::allows_network).or(context.network);
     let (inputs, mut outputs) = artifacts(fields);
     outputs.retain(|output| selection_path(fields).as_ref() != Some(&output.file.path));
     let mut files: Vec<Artifact> = inputs.iter().chain(outputs.iter().map(|output| &output.file)).cloned().collect();
@@ -240,7 +244,10 @@ fn makers<'a>(
     }
     let own: Vec<Artifact> = outputs.iter().map(|output| output.file.clone()).collect();
     let worker = at.and_then(|at| worker::read(at, &Post { outputs: &own, ..*post }, context));
-    let unnamed = worker.as_ref().and_then(|worker| worker.work.model()).filter(|_| outputs.is_empty());
+    // What an agent changes is its result.
+    let answers = |work: &&Work| work.agent().is_none_or(|agent| agent.read_only);
+    let work = worker.as_ref().map(|worker| &worker.work).filter(answers);
+    let unnamed = work.and_then(Work::model).filter(|_| outputs.is_empty());
     outputs.extend(unnamed.and_then(|call| match call.form {
         Form::Text => Output::implied(fields, "txt"),
         Form::Json(_) => Output::implied(fields, "json"),

@@ -36,7 +36,7 @@ pub(super) fn read(fields: Fields, post: &Post, context: &Context) -> Option<Flo
         depth: context.depth + 1,
         dir,
         network: post.network,
-        may_allow_network: context.may_allow_network && post.network,
+        may_allow_network: context.may_allow_network && post.network != Some(false),
         ..context.clone()
     };
     let flow = match read_document(path, &text, |root| super::flow(root, inner)) {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
-use super::{Context, call, output_schema, subflow};
+use super::{Context, agent, call, output_schema, subflow};
 use crate::cursor::{Cursor, Fields};
 use crate::model::{Artifact, Flow, HostPath};
 use crate::names::RelPath;
@@ -13,9 +13,9 @@ use crate::template::Template;
 use crate::work::{Command, Cwd, EnvValue, Labour, Work};
 
 const TIMEOUT_DEFAULT: Duration = Duration::from_secs(600);
-const COMMAND_KEYS: &[&str] = &["kind", "role", "command", "args", "cwd", "env", "timeout_seconds", "network_egress"];
+const COMMAND_KEYS: &[&str] =
+    &["kind", "role", "command", "args", "cwd", "env", "timeout_seconds", "network_egress", "under_law"];
 const TEMPLATE_KEYS: &[&str] = &["kind", "role", "builtin", "template", "template_file"];
-const AGENT_KINDS: &[&str] = &["harness", "agentic"];
 const SHELL_METACHARS: &[char] = &['|', '&', ';', '<', '>', '$', '`', '(', ')', '\n'];
 
 pub(super) struct Worker {
@@ -33,7 +33,7 @@ pub(super) struct Post<'p, 'a> {
     pub shown: &'p [Artifact],
     pub outputs: &'p [Artifact],
     /// The station's setting, which the worker's own may override.
-    pub network: bool,
+    pub network: Option<bool>,
     pub judges: bool,
 }
 
@@ -41,27 +41,37 @@ pub(super) struct Post<'p, 'a> {
 enum Kind {
     Deterministic,
     Transform,
+    Agentic,
     Subflow,
 }
 
 pub(super) fn read(at: Cursor, post: &Post, context: &Context) -> Option<Worker> {
     let fields = at.mapping()?;
-    let kinds = [("deterministic", Kind::Deterministic), ("transform", Kind::Transform), ("subflow", Kind::Subflow)];
+    let kinds = [
+        ("deterministic", Kind::Deterministic),
+        ("transform", Kind::Transform),
+        ("agentic", Kind::Agentic),
+        ("subflow", Kind::Subflow),
+    ];
     let has_any = |keys: &[&str]| keys.iter().any(|key| fields.get(key).is_some());
     let kind = match fields.get("kind") {
-        Some(at) if AGENT_KINDS.contains(&at.text()?) => return at.unsupported("workers that are agents"),
+        Some(at) if at.text()? == "harness" => return at.unsupported("harnesses"),
         Some(at) => at.choice(&kinds)?,
-        None if let Some(at) = fields.get("harness") => return at.unsupported("workers that are agents"),
+        None if let Some(at) = fields.get("harness") => return at.unsupported("harnesses"),
         None if !has_any(&["command"]) && has_any(&["model", "prompt", "prompt_file"]) => Kind::Transform,
         None => Kind::Deterministic,
     };
-    let check_keys = |common, makers: &[&str]| {
+    let check_keys = |common: &[&str], makers: &[&str]| {
         fields.check_keys(&[common, if post.judges { &[] } else { makers }].concat(), &[]);
     };
     let (work, subflow) = match (kind, fields.get("builtin")) {
         (Kind::Transform, _) => {
             check_keys(call::KEYS, call::MAKER_KEYS);
             (Work::Make(Labour::Model(call::read(fields, post, context)?)), None)
+        }
+        (Kind::Agentic, _) => {
+            check_keys(&[call::KEYS, agent::KEYS, agent::LOOP_KEYS].concat(), &["output_schema"]);
+            (Work::Make(Labour::Agent(Box::new(agent::agentic(fields, post, context)?))), None)
         }
         (Kind::Subflow, _) => {
             check_keys(subflow::KEYS, &[]);
@@ -75,7 +85,7 @@ pub(super) fn read(at: Cursor, post: &Post, context: &Context) -> Option<Worker>
         }
         (Kind::Deterministic, None) => {
             check_keys(COMMAND_KEYS, &["output_schema"]);
-            (Work::Make(Labour::Command(command(fields, post.network, context)?)), None)
+            (Work::Make(Labour::Command(command(fields, post, context)?)), None)
         }
     };
     Some(Worker { role: fields.text("role"), work, subflow })
@@ -97,10 +107,10 @@ pub(super) fn parse_template(at: Cursor, text: &str, inputs: &[Artifact]) -> Opt
         .map_or_else(|why| at.fail(Code::InvalidTemplate, "the template is not valid Liquid", why), Some)
 }
 
-fn command(fields: Fields, network: bool, context: &Context) -> Option<Command> {
+fn command(fields: Fields, post: &Post, context: &Context) -> Option<Command> {
     let token = |at: Cursor| {
         let text = at.verbatim()?;
-        if context.deny_shell_metachars && text.contains(SHELL_METACHARS) {
+        if context.denies_metachars == Some(true) && text.contains(SHELL_METACHARS) {
             let fix = "move it into a script, or turn off `security.bash.deny_shell_metachars`";
             at.report(Code::CommandNotAllowed, "this holds a shell metacharacter", fix);
         }
@@ -110,15 +120,16 @@ fn command(fields: Fields, network: bool, context: &Context) -> Option<Command> 
     let cwd = fields.get("cwd").and_then(Cursor::text).map(Path::new).and_then(cwd);
     let env = fields.get("env").map(env).unwrap_or_default();
     let timeout = fields.get("timeout_seconds").and_then(|at| at.duration(Duration::from_secs(1)));
-    let network = fields.get("network_egress").and_then(allows_network).unwrap_or(network) && context.may_allow_network;
+    let under_law = fields.flag("under_law");
+    let network = network(fields, post, !under_law, context);
+    if let Some(at) = fields.get("cwd").filter(|_| under_law && matches!(cwd, Some(Cwd::Outside(_)))) {
+        at.report(Code::ConflictingKeys, "under the Law a command stays in its workspace", "remove one of the two");
+    }
     let schema = fields.get("output_schema").and_then(|at| output_schema::read(at, context));
 
     let at = fields.require("command").filter(|at| at.text().is_some())?;
     let program = token(at)?;
-    if context.allowed_commands.iter().any(|allowed| !allowed.contains(&program)) {
-        let message = format!("`{program}` is not in `security.bash.allow`");
-        at.report(Code::CommandNotAllowed, message, "add it to that list");
-    }
+    allowed(at, &program, context);
     let on_disk = || context.project_root.join(&program).exists();
     if context.vendors.is_some() && program.contains(' ') && !on_disk() {
         at.expected::<()>("one program", "there is no shell: name the program here and list its arguments in `args`");
@@ -134,7 +145,28 @@ fn command(fields: Fields, network: bool, context: &Context) -> Option<Command> 
         context.script_digest(&path).map(|digest| (path, digest))
     };
     let scripts = std::iter::once(&program).chain(&args).filter_map(script).collect();
-    Some(Command { program, args, cwd, env, scripts, schema, timeout: timeout.unwrap_or(TIMEOUT_DEFAULT), network })
+    Some(Command {
+        program,
+        args,
+        cwd,
+        env,
+        scripts,
+        schema,
+        timeout: timeout.unwrap_or(TIMEOUT_DEFAULT),
+        network,
+        under_law,
+    })
+}
+
+pub(super) fn allowed(at: Cursor, program: &str, context: &Context) -> Option<String> {
+    context.allows(program).then(|| program.to_owned()).or_else(|| {
+        at.fail(Code::CommandNotAllowed, format!("`{program}` is not in `security.bash.allow`"), "add it to that list")
+    })
+}
+
+pub(super) fn network(fields: Fields, post: &Post, by_default: bool, context: &Context) -> bool {
+    let stated = fields.get("network_egress").and_then(allows_network).or(post.network);
+    stated.unwrap_or(by_default) && context.may_allow_network
 }
 
 fn cwd(path: &Path) -> Option<Cwd> {
@@ -147,7 +179,7 @@ fn cwd(path: &Path) -> Option<Cwd> {
 
 /// A mapping of names to values, or a list of `NAME` and `NAME=value`. A name without a value is passed on from the
 /// service's environment, and `env:OTHER` passes `OTHER` on under this name.
-fn env(at: Cursor) -> BTreeMap<String, EnvValue> {
+pub(super) fn env(at: Cursor) -> BTreeMap<String, EnvValue> {
     let variable = |at: Cursor, name: &str, value: Option<&str>| {
         let value = match value.map(|value| (value, value.strip_prefix("env:"))) {
             None => EnvValue::From(name.to_owned()),

@@ -1,0 +1,80 @@
+//! A model that acts: what runs its tools, and what those may do.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use crate::work::{EnvValue, ModelCall};
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Agent {
+    /// Its timeout is that of a whole attempt.
+    pub call: ModelCall,
+    pub runner: Runner,
+    /// It changes nothing in the workspace, and its last words are its result.
+    pub read_only: bool,
+    pub env: BTreeMap<String, EnvValue>,
+    #[serde(skip)]
+    pub network: bool,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub enum Runner {
+    /// The kernel, under the Law.
+    Loop(ToolLoop),
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct ToolLoop {
+    pub tools: Vec<Tool>,
+    pub calling: ToolCalling,
+    /// Names on the `PATH`, paths, and directories, which end in a slash.
+    pub programs: Vec<String>,
+    /// Whether a shell reads its command lines.
+    pub has_shell: bool,
+    #[serde(skip)]
+    pub turns_max: u32,
+    #[serde(skip)]
+    pub tokens_max: u64,
+    #[serde(skip)]
+    pub command_timeout: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display, strum::IntoStaticStr)]
+pub enum Tool {
+    Read,
+    Write,
+    Edit,
+    Bash,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub enum ToolCalling {
+    Native,
+    /// The tools are described in the prompt, and calls are read from the text.
+    Prompted,
+    /// Native, unless the server refuses that.
+    Auto,
+}
+
+impl Tool {
+    pub const ALL: [Self; 4] = [Self::Read, Self::Write, Self::Edit, Self::Bash];
+}
+
+impl Agent {
+    pub fn tool_loop(&self) -> Option<&ToolLoop> {
+        match &self.runner {
+            Runner::Loop(tool_loop) => Some(tool_loop),
+        }
+    }
+
+    /// Whether it can look at a file that its prompt only names.
+    pub fn can_read(&self) -> bool {
+        self.tool_loop().is_none_or(|it| it.tools.contains(&Tool::Read))
+    }
+
+    pub fn runs_programs(&self) -> bool {
+        self.tool_loop().is_none_or(|it| it.tools.contains(&Tool::Bash))
+    }
+}
