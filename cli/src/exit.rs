@@ -69,6 +69,8 @@ impl Exit {
             EngineError::Refused(_) => Exit::Refused,
             EngineError::RunBusy(_) | EngineError::RootBusy(_) => Exit::Busy,
             EngineError::Unconfinable(_)
+            | EngineError::Unenforceable(_)
+            | EngineError::RootIsUserHome(_)
             | EngineError::NotGrantable { .. }
             | EngineError::ProviderUnset { .. }
             | EngineError::Unpriced(_)

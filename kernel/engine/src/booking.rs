@@ -22,16 +22,23 @@ impl Pass {
         now: Millis,
         step: &mut Step,
     ) -> Result<()> {
-        let (Bill { mut call, receipt, outputs }, station) = (bill, self.board.card(position).station.clone());
-        if matches!(report, Err(Setback::Miss { .. })) {
-            call.result = CallResult::Missed;
-        }
-        step.paid
-            .push(Paid { outputs, receipt: matches!(report, Ok(_) | Err(Setback::Miss { .. })).then_some(receipt) });
+        let Bill { call, receipt, outputs } = bill;
+        let is_miss = matches!(report, Err(Setback::Miss { .. }));
+        step.paid.push(Paid { outputs, receipt: receipt.filter(|_| report.is_ok() || is_miss) });
+        let Some(call) = call else { return Ok(()) };
+        self.book_call(
+            tx,
+            position,
+            Call { result: if is_miss { CallResult::Missed } else { call.result }, ..call },
+            now,
+        )
+    }
+
+    pub fn book_call(&mut self, tx: &Tx, position: Position, call: Call, now: Millis) -> Result<()> {
         if call.charge.usd > Usd(0) && tx.call_forget_unpriced(self.run.seq, &call.id)? {
             self.ledger = Ledger::load(tx, &self.run, &self.flow)?;
         }
-        self.enter_call(tx, position, &station, call, now)
+        self.enter_call(tx, position, &self.board.card(position).station.clone(), call, now)
     }
 
     /// Books the calls whose replies an earlier driver saved, in case it died before it could.

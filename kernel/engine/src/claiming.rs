@@ -24,6 +24,12 @@ fn pause_fact(call: &ModelCall) -> String {
     format!("pause/{}/{}", call.provider, call.model)
 }
 
+fn lineage(card: &Card) -> String {
+    let others = card.records.iter().filter(|(station, _)| **station != card.station);
+    let made: Vec<_> = others.filter_map(|(_, record)| Some(&record.checkpoint.as_ref()?.outputs)).collect();
+    serde_json::json!(made).to_string()
+}
+
 /// Keeps every run on the host off a model that has just refused one.
 pub(crate) fn share_pause(tx: &Tx, call: &ModelCall, until: Millis, now: Millis) -> Result<()> {
     let known: Option<Millis> = tx.fact(&pause_fact(call))?;
@@ -55,7 +61,7 @@ impl Pass {
     }
 
     /// Why the station cannot call its model yet. If it can, this takes its turn.
-    fn closure(&self, tx: &Tx, station: &Station, now: Millis, step: &mut Step) -> Result<Option<Closure>> {
+    pub fn closure(&self, tx: &Tx, station: &Station, now: Millis, step: &mut Step) -> Result<Option<Closure>> {
         let Some(call) = station.work.model() else { return Ok(None) };
         if let Some(closure) = self.daily_cap(tx, now, step)? {
             return Ok(Some(closure));
@@ -120,6 +126,7 @@ impl Pass {
             is_rework: card.rework_count > 0
                 && (station.track == Track::Detour || card.record().is_some_and(|it| it.checkpoint.is_some())),
             idempotency_key,
+            lineage: station.work.agent().map(|_| lineage(card)).unwrap_or_default(),
             survivors: (station.track == Track::Root)
                 .then(|| Survivors::at(&self.flow, &self.board, station))
                 .flatten(),

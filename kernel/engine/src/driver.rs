@@ -24,13 +24,15 @@ use crate::services::Services;
 use crate::site::Site;
 use crate::slots::Slots;
 use crate::station::{Header, MARKER, Scrutiny, Workshop};
-use crate::visit::Ended;
+use crate::visit::{Ended, News};
 
 /// How long to wait for a process that has the run's lock but not its lease.
 const HANDOVER_MS: Millis = 2_000;
 
 pub(crate) enum Wake {
     Ended(Box<Ended>),
+    /// From the agent in this slot.
+    News(u32, Box<News>),
     /// The store may hold a request.
     Look,
 }
@@ -233,9 +235,10 @@ impl Kernel {
         workshop: Option<&Arc<Workshop>>,
         announced: &mut dyn FnMut(),
     ) -> Result<()> {
-        let (mut reports, mut flusher) = (Vec::new(), None);
+        let (mut news, mut reports, mut flusher) = (Vec::new(), Vec::new(), None);
         loop {
-            let step = self.store.write(|tx| pass.step(tx, reports, now()))?;
+            let step = self.store.write(|tx| pass.step(tx, news, reports, now()))?;
+            step.leaves.iter().for_each(|leave| _ = leave.send(()));
             for (paid, workshop) in step.paid.into_iter().zip(workshop.into_iter().cycle()) {
                 flusher.get_or_insert_with(|| Flusher::start(&self.home, workshop)).flush(paid);
             }
@@ -259,7 +262,7 @@ impl Kernel {
                 return Ok(());
             }
             let renew_at = self.renew_lease(pass);
-            reports = self.wait(step.wake_at.map_or(renew_at, |at| at.min(renew_at)));
+            (news, reports) = self.wait(step.wake_at.map_or(renew_at, |at| at.min(renew_at)));
         }
     }
 
@@ -281,10 +284,16 @@ impl Kernel {
     }
 
     /// Returns all reports that have arrived, so that they share a commit.
-    fn wait(&self, until: Millis) -> Vec<Ended> {
-        let first = self.wakes.recv_timeout(time_until(until)).ok();
-        let report = |wake| if let Wake::Ended(ended) = wake { Some(*ended) } else { None };
-        first.into_iter().chain(self.wakes.try_iter()).filter_map(report).collect()
+    fn wait(&self, until: Millis) -> (Vec<(u32, News)>, Vec<Ended>) {
+        let (first, mut news, mut reports) = (self.wakes.recv_timeout(time_until(until)).ok(), Vec::new(), Vec::new());
+        for wake in first.into_iter().chain(self.wakes.try_iter()) {
+            match wake {
+                Wake::Ended(ended) => reports.push(*ended),
+                Wake::News(slot, more) => news.push((slot, *more)),
+                Wake::Look => {}
+            }
+        }
+        (news, reports)
     }
 
     fn tell_watcher(&mut self, Pass { board, .. }: &Pass, has_ended: bool) {
@@ -313,7 +322,7 @@ impl Kernel {
     }
 }
 
-fn boot_time() -> Millis {
+pub(crate) fn boot_time() -> Millis {
     now() - clock_gettime(ClockId::Boottime).tv_sec * 1000
 }
 

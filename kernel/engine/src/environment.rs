@@ -94,8 +94,8 @@ pub fn own_secrets(flow: &Flow) -> impl Iterator<Item = &str> {
 
 /// The names of the variables that the flow's commands are given.
 pub fn secrets_passed_on(flow: &Flow) -> impl Iterator<Item = &str> {
-    let commands = flow.stations.iter().filter_map(|station| station.work.command());
-    commands.flat_map(|command| command.env.values()).filter_map(|value| match value {
+    let all = flow.stations.iter().filter_map(|station| station.work.env());
+    all.flat_map(BTreeMap::values).filter_map(|value| match value {
         EnvValue::From(name) => Some(name.as_str()),
         EnvValue::Literal(_) => None,
     })

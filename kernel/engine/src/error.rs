@@ -2,7 +2,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use conduit_flow::{FlowName, Rejected, RelPath, StationId};
-use conduit_sandbox::Unconfinable;
+use conduit_sandbox::{Unconfinable, Unenforceable};
 use conduit_store::{CardId, EventId, RunId, StoreError};
 
 #[derive(Debug, thiserror::Error)]
@@ -13,6 +13,8 @@ pub enum EngineError {
     StoredFlow(#[from] Rejected),
     #[error(transparent)]
     Unconfinable(#[from] Unconfinable),
+    #[error(transparent)]
+    Unenforceable(#[from] Unenforceable),
     #[error(transparent)]
     Refused(#[from] Refusal),
     #[error(
@@ -48,6 +50,10 @@ pub enum EngineError {
          with the repository as the project root"
     )]
     NoRepository,
+    #[error(
+        "the project root is the home directory {0}, all of which agents could then read; give the flow a directory of its own"
+    )]
+    RootIsUserHome(PathBuf),
     #[error("cannot {doing}: {cause}")]
     Io { doing: String, cause: io::Error },
     #[error("the store would not let card {0} be claimed; `conduit resume` starts again from what is stored")]

@@ -25,7 +25,7 @@ pub(crate) fn check(flow: &Flow, root: &Path, mode: WorkspaceMode, environment: 
     flow.model_calls().try_for_each(|call| provider::endpoint(flow, call, environment).map(drop))
 }
 
-/// Only up to the first command, which may write anything.
+/// Only up to the first command or agent, which may write anything.
 pub(crate) fn check_inputs(flow: &Flow, root: &Path) -> Result<()> {
     if flow.model_calls().next().is_none() {
         return Ok(());
@@ -34,7 +34,7 @@ pub(crate) fn check_inputs(flow: &Flow, root: &Path) -> Result<()> {
     let written: HashSet<&RelPath> = outputs.chain(flow.input_path()).collect();
     let is_written =
         |path: &RelPath| written.contains(path) || written.iter().any(|it| it.covers(path) || path.covers(it));
-    let stations = flow.stations.iter().take_while(|station| station.work.command().is_none());
+    let stations = flow.stations.iter().take_while(|station| !station.work.roams());
     for (station, call) in stations.filter_map(|station| Some((station, station.work.model()?))) {
         let needed = station
             .inputs

@@ -58,8 +58,12 @@ impl Ledger {
         run_limit(run, flow).exhausted_by(self.run, "budgets.run")
     }
 
+    pub fn spends_wave(&self, flow: &Flow) -> Option<String> {
+        flow.budgets.wave.exhausted_by(self.wave, "budgets.per_wave")
+    }
+
     pub fn stops_wave(&self, flow: &Flow) -> Option<String> {
-        flow.budgets.wave.exhausted_by(self.wave, "budgets.per_wave").or_else(|| {
+        self.spends_wave(flow).or_else(|| {
             let max = flow.budgets.wave_dispatches.filter(|max| self.dispatches >= *max)?;
             Some(format!("its children have been dispatched {max} times (`budgets.per_wave.max_dispatches`)"))
         })

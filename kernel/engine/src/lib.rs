@@ -23,6 +23,7 @@ mod lease;
 mod ledger;
 mod logs;
 mod moves;
+mod news;
 mod pace;
 mod pass;
 mod planner;

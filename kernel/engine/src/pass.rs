@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::sync::mpsc::Sender;
 use std::time::Duration;
 
 use conduit_flow::{Flow, Purpose, Station, StationId, sha256_hex};
@@ -18,7 +19,7 @@ use crate::ledger::Ledger;
 use crate::moves::Moves;
 use crate::planner::{self, Action, Closure, Conditions, Patience};
 use crate::report::moment;
-use crate::visit::{Ended, Product, Setback, Visit};
+use crate::visit::{Ended, News, Product, Setback, Visit};
 
 /// A crash loses at most this much of the time that a pass has used, plus that of the work in flight.
 const DRIVEN_TIME_STEP_MS: Millis = 1_000;
@@ -48,6 +49,8 @@ pub(crate) struct Step {
     pub must_sync: bool,
     pub paid: Vec<Paid>,
     pub visits: Vec<Visit>,
+    /// The agents that may take another turn.
+    pub leaves: Vec<Sender<()>>,
     pub interrupt: bool,
     pub announced: bool,
     pub wake_at: Option<Millis>,
@@ -128,12 +131,15 @@ impl Pass {
         sha256_hex(name.to_string())[..32].to_owned()
     }
 
-    pub fn step(&mut self, tx: &Tx, reports: Vec<Ended>, now: Millis) -> Result<Step> {
+    pub fn step(&mut self, tx: &Tx, news: Vec<(u32, News)>, reports: Vec<Ended>, now: Millis) -> Result<Step> {
         let stored = tx.run_reload(&self.run)?;
         self.run = stored.clone();
         // A cap may have been raised since, and the run must not park on old news. A turn stays as it was given.
         self.closed.retain(|_, closure| closure.why.is_none());
-        let (mut step, has_reports) = (Step::default(), !reports.is_empty());
+        let (mut step, has_reports) = (Step::default(), !(reports.is_empty() && news.is_empty()));
+        for (slot, news) in news {
+            self.hear(tx, slot, news, now, &mut step)?;
+        }
         for ended in reports {
             self.complete(tx, ended, now, &mut step)?;
         }
@@ -175,7 +181,9 @@ impl Pass {
         if station.effectful {
             let state = match &report {
                 Ok(_) => IntentState::Committed,
-                Err(Setback::Failed(_) | Setback::Broken(_) | Setback::PutOff { .. }) => IntentState::Failed,
+                Err(Setback::Failed(_) | Setback::Broken(_) | Setback::PutOff { .. } | Setback::Paused) => {
+                    IntentState::Failed
+                }
                 Err(_) => IntentState::Pending,
             };
             tx.intent_put(self.run.seq, &key, state, now)?;
@@ -193,6 +201,10 @@ impl Pass {
                 if let Some(call) = station.work.model().filter(|_| is_rate_limit) {
                     share_pause(tx, call, self.board.card(position).release_at, now)?;
                 }
+            }
+            Err(Setback::Paused) => {
+                self.count_dispatches(tx, position, -1)?;
+                self.moves(now).fail(position, station, Setback::Paused);
             }
             Err(setback) => self.moves(now).fail(position, station, setback),
         }

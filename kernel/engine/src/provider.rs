@@ -5,7 +5,7 @@ use conduit_store::Usage;
 
 use crate::environment::Environment;
 use crate::error::{EngineError, Result};
-use crate::services::{Endpoint, ModelRequest, Reply};
+use crate::services::{Endpoint, ModelRequest, Reply, Turn};
 
 const UNSET: &str = "is unset or blank";
 /// Rough, and used only where a provider does not count.
@@ -37,7 +37,9 @@ pub(crate) fn endpoint(flow: &Flow, call: &ModelCall, environment: &Environment)
 
 /// Some servers fill in zeros instead of counting.
 pub(crate) fn usage(reply: &Reply) -> Option<Usage> {
-    reply.usage.filter(|usage| usage.total() > 0 || (reply.text.is_empty() && reply.images.is_empty()))
+    reply.usage.filter(|usage| {
+        usage.total() > 0 || (reply.text.is_empty() && reply.tool_calls.is_empty() && reply.images.is_empty())
+    })
 }
 
 fn by_table(flow: &Flow, call: &ModelCall, usage: Option<Usage>, images: usize) -> Option<Usd> {
@@ -69,9 +71,12 @@ pub(crate) fn cost(flow: &Flow, call: &ModelCall, reply: &Reply) -> Option<Usd> 
 pub(crate) fn charge(flow: &Flow, call: &ModelCall, request: &ModelRequest, reply: Option<&Reply>) -> Charge {
     let guess = |bytes: usize, images: usize| (bytes.div_ceil(BYTES_PER_TOKEN) + images * TOKENS_PER_IMAGE) as u64;
     let images = reply.map_or(usize::from(call.draws()), |reply| reply.images.len());
+    let size = |reply: &Reply| reply.text.len() + reply.tool_calls.iter().map(|it| it.arguments.len()).sum::<usize>();
+    let told = |turn: &Turn| turn.remark.len() + turn.results.iter().map(|it| it.text.len()).sum::<usize>();
+    let said_since: usize = request.turns.iter().map(|turn| size(&turn.reply) + told(turn)).sum();
     let usage = reply.and_then(usage).unwrap_or(Usage {
-        input_tokens: guess(request.system.len() + request.prompt.len(), request.images.len()),
-        output_tokens: guess(reply.map_or(0, |reply| reply.text.len()), images),
+        input_tokens: guess(request.system.len() + request.prompt.len() + said_since, request.images.len()),
+        output_tokens: guess(reply.map_or(0, size), images),
         ..Usage::default()
     });
     let cached = usage.cache_read_tokens as f64 * flow.budgets.cache_read_weight

@@ -35,6 +35,10 @@ impl Moves<'_> {
                 return self.stop(position, State::Held, format!("{EFFECT_UNKNOWN}: {reason}"));
             }
             Setback::Interrupted => return self.interrupt(position, station.effectful),
+            Setback::Paused => {
+                self.board.note(self.now, "paused", Some(position), "");
+                return self.set(position, State::Ready);
+            }
             Setback::PutOff { reason, wait, .. } => return self.park(position, reason, wait),
             Setback::Broken(reason) => return self.give_up(position, station, reason),
             Setback::Failed(reason) | Setback::Unknown(reason) => (reason, None, false),
@@ -43,12 +47,13 @@ impl Moves<'_> {
                 (format!("{code}: {problem}"), Some(problem), holds)
             }
         };
-        let (attempts, is_parse_miss) =
+        let (attempts, is_models_miss) =
             (self.board.card(position).attempt + 1, station.work.model().and(correction.as_ref()).is_some());
-        self.board.note(self.now, if is_parse_miss { "parse_miss" } else { "failed" }, Some(position), &reason);
+        let kind = if is_models_miss && station.work.agent().is_none() { "parse_miss" } else { "failed" };
+        self.board.note(self.now, kind, Some(position), &reason);
         if attempts < station.attempts_max && !station.effectful {
             // Waiting does nothing for a model's answers.
-            let release_at = if is_parse_miss { 0 } else { self.now + backoff(attempts, BACKOFF_MAX_MS) };
+            let release_at = if is_models_miss { 0 } else { self.now + backoff(attempts, BACKOFF_MAX_MS) };
             return self.board.update(position, |card| {
                 (card.state, card.attempt, card.parks, card.release_at) = (State::Ready, attempts, 0, release_at);
                 (card.reason, card.correction) = (Some(reason), correction.or(card.correction.take()));

@@ -112,7 +112,7 @@ impl World {
 
         let crash = if self.troubled { self.random.u32(0..16) } else { u32::MAX };
         let stepped = self.store.write(|tx| -> Result<_> {
-            let step = pass.step(tx, reports, self.now)?;
+            let step = pass.step(tx, Vec::new(), reports, self.now)?;
             if crash == 0 { Err(EngineError::RunBusy(self.id.clone())) } else { Ok(step) }
         });
         let step = match stepped {

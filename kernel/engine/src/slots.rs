@@ -8,7 +8,7 @@ use conduit_sandbox::{Exit, Finished, Job, Keeper, Stdout, StopHandle};
 
 use crate::driver::Wake;
 use crate::station::Workshop;
-use crate::visit::{Bill, Ended, Setback, Visit};
+use crate::visit::{Bill, Ended, News, Setback, Visit};
 
 /// Lets the driver stop a slot's command or call, even one that has not started yet.
 #[derive(Default)]
@@ -23,6 +23,7 @@ struct Brake {
 pub(crate) struct Hands {
     keeper: Option<Keeper>,
     brake: Arc<Mutex<Brake>>,
+    driver: Option<Sender<Wake>>,
     /// Of the attempt under way, whatever comes of it.
     pub bill: Option<Bill>,
 }
@@ -44,6 +45,17 @@ impl Hands {
             brake => brake.keeper = Some(keeper.stop_handle()),
         }
         keeper.run(job)
+    }
+
+    pub fn tell(&self, visit: &Visit, news: News) {
+        let _ = self.driver.as_ref().map(|driver| driver.send(Wake::News(visit.slot, Box::new(news))));
+    }
+
+    /// Whether the budgets and the provider allow another call. All that has been told is stored by then.
+    pub fn may_go_on(&self, visit: &Visit) -> bool {
+        let (answer, leave) = mpsc::channel();
+        self.tell(visit, News::MayGoOn(answer));
+        leave.recv().is_ok()
     }
 
     /// A blocking call cannot be cut short, so it gets a thread that can be left behind. `None` if it was.
@@ -71,7 +83,7 @@ struct Slot {
 impl Slot {
     fn start(keeper: Option<Keeper>, driver: Sender<Wake>) -> Self {
         let (inbox, visits) = mpsc::channel::<(Arc<Workshop>, Visit)>();
-        let mut hands = Hands { keeper, ..Hands::default() };
+        let mut hands = Hands { keeper, driver: Some(driver.clone()), ..Hands::default() };
         let brake = Arc::clone(&hands.brake);
         std::thread::spawn(move || {
             for (workshop, visit) in visits {

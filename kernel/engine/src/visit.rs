@@ -1,6 +1,7 @@
 //! What the core hands to a worker, and what comes back.
 
 use std::path::PathBuf;
+use std::sync::mpsc::Sender;
 use std::time::Duration;
 
 use conduit_flow::StationId;
@@ -26,6 +27,8 @@ pub(crate) struct Visit {
     pub survivors: Option<Survivors>,
     /// The same for every attempt.
     pub idempotency_key: String,
+    /// For an agent: stands for what the card's other stations have made.
+    pub lineage: String,
     /// From an earlier visit; good if nothing that it depends on has changed.
     pub reusable: Option<Checkpoint>,
     /// What this visit has asked so far.
@@ -59,6 +62,8 @@ pub(crate) enum Setback {
     Declined(String),
     /// It cannot go on without an answer. The files go with the question.
     Asks(Box<Question>, Vec<Body>),
+    /// An agent was refused its next turn, and can go on from there.
+    Paused,
     /// The driver stopped it.
     Interrupted,
 }
@@ -96,11 +101,21 @@ pub(crate) struct Product {
 
 pub(crate) type Report = Result<Product, Setback>;
 
-/// The call that an attempt made.
+/// From an agent at work.
+pub(crate) enum News {
+    /// An entry for the journal, with its kind.
+    Note(&'static str, String),
+    Paid(Call),
+    /// The answer is no if this is dropped.
+    MayGoOn(Sender<()>),
+}
+
+/// What an attempt has paid for.
 pub(crate) struct Bill {
-    pub call: Call,
-    /// Where its reply is kept.
-    pub receipt: PathBuf,
+    /// `None` if it was told as [`News`].
+    pub call: Option<Call>,
+    /// Where its reply is kept, if that is of no use once the attempt's result or miss has been stored.
+    pub receipt: Option<PathBuf>,
     /// Where its result goes.
     pub outputs: Vec<PathBuf>,
 }

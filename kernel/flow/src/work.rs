@@ -182,6 +182,11 @@ pub enum ImageInput {
 }
 
 impl ModelCall {
+    /// The fields of `result` that are read later.
+    pub fn exported_from(&self, result: &Value) -> impl Iterator<Item = (String, Value)> {
+        self.exports.iter().filter_map(|name| Some((name.clone(), result.get(name)?.clone())))
+    }
+
     pub fn draws(&self) -> bool {
         matches!(self.form, Form::Images)
     }

@@ -96,6 +96,11 @@ impl RunDir {
         self.0.join("tmp")
     }
 
+    /// Has a directory for each agent, in place of `tmp` and `cache`.
+    pub fn scratch(&self) -> PathBuf {
+        self.0.join("scratch")
+    }
+
     pub fn cache(&self) -> PathBuf {
         self.0.join("cache")
     }

@@ -67,7 +67,8 @@ impl<'a> Files<'a> {
         let dated = entries(&dir.logs()).chain(entries(&dir.displaced()));
         dated.filter(|it| begun_at(it).is_some_and(|at| at <= until)).for_each(|it| self.discard(&it.path()));
         if is_at_rest {
-            let spare = [dir.outgoing(), dir.replies(), dir.tmp()].into_iter().flat_map(|dir| entries(&dir));
+            let spare =
+                [dir.outgoing(), dir.replies(), dir.tmp(), dir.scratch()].into_iter().flat_map(|dir| entries(&dir));
             let is_old = |entry: &fs::DirEntry| entry.metadata().is_ok_and(|it| it.mtime() < until / 1000);
             spare.filter(is_old).for_each(|it| self.discard(&it.path()));
         }

@@ -10,7 +10,9 @@ use conduit_flow::{Command, Cwd, EnvValue, RelPath, Schema, Station, decode_text
 use conduit_sandbox::{Exit, Finished, Job, Policy, STDOUT_BYTES_MAX, Stdout};
 use serde_json::Value;
 
+use super::bounds::Writes;
 use super::{Workshop, blocked, locate};
+use crate::environment::Environment;
 use crate::site::Site;
 use crate::slots::Hands;
 use crate::visit::{Setback, Visit};
@@ -24,14 +26,6 @@ const QUOTED_LINES_MAX: usize = 8;
 const SECRET_BYTES_MIN: usize = 8;
 const DENIALS: [&str; 3] = ["permission denied", "eacces", "read-only file system"];
 
-/// How much of the workspace a command may write.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Writes {
-    Workspace,
-    /// Only its card's own paths, if the flow enforces them.
-    AsItsCard,
-}
-
 impl Workshop {
     pub(super) fn run_command(
         &self,
@@ -43,23 +37,25 @@ impl Workshop {
         self.produce(station, command, visit, hands)?;
         let Some((schema, output)) = command.schema.as_ref().zip(station.outputs.first()) else { return Ok(()) };
         let path = locate(output, &visit.assignment);
-        self.check_fit(&path, schema).map_err(|why| Setback::miss("integrity", format!("`{}`: {why}", path.display())))
+        self.check_fit(&path, schema)
+            .map(drop)
+            .map_err(|why| Setback::miss("integrity", format!("`{}`: {why}", path.display())))
     }
 
-    fn check_fit(&self, path: &Path, schema: &Schema) -> Result<(), String> {
+    pub(super) fn check_fit(&self, path: &Path, schema: &Schema) -> Result<Value, String> {
         let text = self.space.read(path, STDOUT_BYTES_MAX).and_then(|bytes| decode_text(&bytes).map(String::from));
         let value =
             text.map_err(|error| error.to_string()).and_then(|it| json::parse_tree(&it).map_err(|it| it.to_string()));
-        schema.check(&value?)
+        value.and_then(|value| schema.check(&value).map(|()| value))
     }
 
     /// A single output that the command does not write is taken from its standard output.
     fn produce(&self, station: &Station, command: &Command, visit: &Visit, hands: &mut Hands) -> Result<(), Setback> {
         let [output] = station.outputs.as_slice() else {
-            return self.execute(command, Writes::AsItsCard, visit, None, hands).map(drop);
+            return self.execute(station, command, Writes::AsItsCard, visit, None, hands).map(drop);
         };
         let (path, captured) = (locate(output, &visit.assignment), self.slot_file("stdout", visit));
-        let stdout = self.execute(command, Writes::AsItsCard, visit, Some(&captured), hands)?;
+        let stdout = self.execute(station, command, Writes::AsItsCard, visit, Some(&captured), hands)?;
         let misplaced = match &command.cwd {
             Some(Cwd::Inside(dir)) => Some(dir.as_path().join(&path)).filter(|beside| self.space.is_own(beside)),
             _ => None,
@@ -79,14 +75,21 @@ impl Workshop {
     }
 
     /// Returns what it printed.
-    pub(super) fn run_critic(&self, command: &Command, visit: &Visit, hands: &mut Hands) -> Result<String, Setback> {
+    pub(super) fn run_critic(
+        &self,
+        station: &Station,
+        command: &Command,
+        visit: &Visit,
+        hands: &mut Hands,
+    ) -> Result<String, Setback> {
         let captured = self.slot_file("stdout", visit);
-        let text = match self.execute(command, Writes::AsItsCard, visit, Some(&captured), hands)? {
+        let text = match self.execute(station, command, Writes::AsItsCard, visit, Some(&captured), hands)? {
             Stdout::Kept => fs::read(&captured).and_then(|bytes| decode_text(&bytes).map(String::from)),
             Stdout::Empty => Err(io::Error::other("it printed nothing")),
             Stdout::TooLarge => Err(too_large()),
         };
-        text.map(|text| self.mask(command, &text)).map_err(|error| Setback::miss("invalid_verdict", error.to_string()))
+        text.map(|text| mask(&self.environment, &command.env, &text))
+            .map_err(|error| Setback::miss("invalid_verdict", error.to_string()))
     }
 
     pub(super) fn slot_file(&self, name: &str, visit: &Visit) -> PathBuf {
@@ -132,13 +135,16 @@ impl Workshop {
 
     pub(super) fn execute(
         &self,
+        station: &Station,
         command: &Command,
         writes: Writes,
         visit: &Visit,
         stdout: Option<&Path>,
         hands: &mut Hands,
     ) -> Result<Stdout, Setback> {
-        let mut policy = self.policy.clone();
+        let lawful = || self.bounds(station, visit, writes, true, &command.env);
+        let bounds = command.under_law.then(lawful).transpose()?;
+        let mut policy = self.policy.clone().filter(|_| bounds.is_none());
         if writes == Writes::AsItsCard && self.flow.security.enforces_owned_paths && visit.assignment.origin.is_some() {
             policy.iter_mut().try_for_each(|policy| self.confine_to_owned_paths(policy, visit))?;
         }
@@ -164,7 +170,7 @@ impl Workshop {
         let job = Job {
             program: found(&command.program),
             args: command.args.iter().map(found).collect(),
-            env: self.env(command, visit)?,
+            env: bounds.as_ref().map_or_else(|| self.env(&command.env, visit), |bounds| Ok(bounds.env.clone()))?,
             timeout: command.timeout,
             network: command.network,
             stdout: stdout.map(Path::to_owned),
@@ -172,14 +178,21 @@ impl Workshop {
             ..plain_job(&self.site, cwd, self.log_title(visit))
         };
         let borrowed = if matches!(command.cwd, Some(Cwd::CardDir)) { self.lend_workspace(visit)? } else { Vec::new() };
-        let finished = hands.run(&job);
+        let finished = match &bounds {
+            Some(bounds) => self.secure(bounds).and_then(|()| self.run_within(bounds, job, hands)),
+            None => Ok(hands.run(&job)),
+        };
         borrowed.iter().for_each(|link| self.space.unlend(link));
-        self.judge(command, finished)
+        self.judge(command, finished?)
     }
 
-    fn env(&self, command: &Command, visit: &Visit) -> Result<BTreeMap<String, String>, Setback> {
+    pub(super) fn env(
+        &self,
+        variables: &BTreeMap<String, EnvValue>,
+        visit: &Visit,
+    ) -> Result<BTreeMap<String, String>, Setback> {
         let mut env = self.base_env.clone();
-        env.extend(command.env.iter().filter_map(|(name, value)| match value {
+        env.extend(variables.iter().filter_map(|(name, value)| match value {
             EnvValue::Literal(text) => Some((name.clone(), text.clone())),
             EnvValue::From(source) => Some((name.clone(), self.environment.passed_on(source)?)),
         }));
@@ -223,26 +236,17 @@ impl Workshop {
         })
     }
 
-    /// What a command prints may go into alerts and the journal, but the secrets that it was given may not.
-    fn mask(&self, command: &Command, text: &str) -> String {
-        let secrets = command.env.values().filter_map(|value| match value {
-            EnvValue::From(source) => {
-                self.environment.passed_on(source).filter(|secret| secret.len() >= SECRET_BYTES_MIN)
-            }
-            EnvValue::Literal(_) => None,
-        });
-        let in_json = |secret: &str| Value::from(secret).to_string().trim_matches('"').to_owned();
-        secrets.fold(text.to_owned(), |text, secret| text.replace(&secret, "***").replace(&in_json(&secret), "***"))
-    }
-
     /// The end of what a failed command printed, and what to do if that was a denial.
     fn quote(&self, command: &Command, last_words: &str) -> String {
-        let masked = self.mask(command, last_words);
+        let masked = mask(&self.environment, &command.env, last_words);
         let lines: Vec<&str> = masked.lines().filter(|line| !line.trim().is_empty()).collect();
         let mut quoted: String =
             lines.iter().rev().take(QUOTED_LINES_MAX).rev().flat_map(|line| ["\n", line]).collect();
         if DENIALS.iter().any(|denial| masked.to_lowercase().contains(denial)) {
-            if self.policy.is_some() {
+            if command.under_law {
+                quoted += "\nUnder the Law a command writes only its card's paths and $TMPDIR, and reads only the workspace, \
+                           the project, the system and what `security.readable` lists.";
+            } else if self.policy.is_some() {
                 quoted += "\nCommands may write only in their workspace and $TMPDIR, and not to the project's own files. \
                            To allow more, list the path in the station's `outputs` or in `security.writable`, \
                            or name a cache's variable in `caches`.";
@@ -251,11 +255,21 @@ impl Workshop {
                 quoted += "\nA child may write only its owned paths, because of `enforce_owned_paths`.";
             }
             if !command.network {
-                quoted += "\nThis command has no network, because of `network_egress: deny`.";
+                quoted += "\nThis command has no network; `network_egress: allow` would give it one.";
             }
         }
         quoted
     }
+}
+
+/// What a program prints may go into alerts and the journal, but the secrets that it was given may not.
+pub(super) fn mask(environment: &Environment, variables: &BTreeMap<String, EnvValue>, text: &str) -> String {
+    let secrets = variables.values().filter_map(|value| match value {
+        EnvValue::From(source) => environment.passed_on(source).filter(|secret| secret.len() >= SECRET_BYTES_MIN),
+        EnvValue::Literal(_) => None,
+    });
+    let in_json = |secret: &str| Value::from(secret).to_string().trim_matches('"').to_owned();
+    secrets.fold(text.to_owned(), |text, secret| text.replace(&secret, "***").replace(&in_json(&secret), "***"))
 }
 
 pub(super) fn too_large() -> io::Error {

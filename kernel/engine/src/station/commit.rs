@@ -10,7 +10,8 @@ use std::time::Duration;
 use conduit_flow::{Artifact, Command, EnvValue, SEED_FILE, Station, Template};
 use conduit_sandbox::Stdout;
 
-use super::command::{Writes, too_large};
+use super::bounds::Writes;
+use super::command::too_large;
 use super::{Workshop, blocked, locate};
 use crate::slots::Hands;
 use crate::visit::{Setback, Visit};
@@ -29,7 +30,7 @@ impl Workshop {
         visit: &Visit,
         hands: &mut Hands,
     ) -> Result<(), Setback> {
-        let mut git = |args: &[&str]| self.git(args, visit, hands);
+        let mut git = |args: &[&str]| self.git(station, args, visit, hands);
         let card = &visit.assignment;
         let owned = card.owned_paths.iter().filter(|_| paths.is_empty()).map(|path| path.as_path().to_owned());
         let wanted = paths.iter().map(|file| locate(file, card)).chain(owned);
@@ -85,7 +86,7 @@ impl Workshop {
         Ok(format!("{}\n\nCard: {}\nRun: {}\n{asset}", text.trim().replace('\0', ""), visit.card, self.run.id))
     }
 
-    fn git(&self, args: &[&str], visit: &Visit, hands: &mut Hands) -> Result<Vec<u8>, Setback> {
+    fn git(&self, station: &Station, args: &[&str], visit: &Visit, hands: &mut Hands) -> Result<Vec<u8>, Setback> {
         let command = Command {
             program: "git".to_owned(),
             args: args.iter().map(|arg| (*arg).to_owned()).collect(),
@@ -96,10 +97,11 @@ impl Workshop {
             schema: None,
             timeout: TIMEOUT,
             network: false,
-            under_law: false,
+            // What an agent has planted must not gain by it. `config` runs nothing, and needs the user's own settings.
+            under_law: self.flow.has_law() && args[0] != "config",
         };
         let captured = self.slot_file("stdout", visit);
-        match self.execute(&command, Writes::Workspace, visit, Some(&captured), hands)? {
+        match self.execute(station, &command, Writes::Workspace, visit, Some(&captured), hands)? {
             Stdout::Empty => Ok(Vec::new()),
             Stdout::Kept => fs::read(&captured),
             Stdout::TooLarge => Err(too_large()),

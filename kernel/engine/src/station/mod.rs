@@ -1,7 +1,9 @@
 //! Carries out one attempt at a station. Every kind of work goes through the same stamp, clearing and checks.
 
+mod agent;
 mod ask;
 mod assembly;
+mod bounds;
 mod command;
 mod commit;
 mod git;
@@ -23,7 +25,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use conduit_flow::{Artifact, FanOut, Flow, Labour, SEED_FILE, Station, Track, Work};
+use conduit_flow::{Artifact, FanOut, Flow, Labour, RelPath, SEED_FILE, Station, Track, Work};
 use conduit_sandbox::Policy;
 use conduit_store::{Assignment, Attachment, Card, CardId, Checkpoint, Run, Standing, State};
 
@@ -115,18 +117,21 @@ impl Workshop {
     ) -> Result<Verdict, Setback> {
         // A model is shown what was sent back. Only the kernel writes its outputs, so that cannot pass for new.
         let keeps_outputs = visit.is_rework && station.work.model().is_some();
-        for path in station.outputs.iter().filter(|_| !keeps_outputs).map(|output| locate(output, &visit.assignment)) {
-            self.space.clear(&path).map_err(blocked("make way for", &path))?;
+        // An agent may be in the middle of its work, and clears them when it begins.
+        if !keeps_outputs && station.work.agent().is_none_or(|agent| agent.read_only) {
+            self.clear_outputs(station, visit)?;
         }
         match &station.work {
             Work::Make(Labour::Model(call)) | Work::Critic(Labour::Model(call)) | Work::Rank(Labour::Model(call)) => {
                 return self.call_model(station, call, visit, stamped, hands);
             }
             Work::Critic(Labour::Command(command)) | Work::Rank(Labour::Command(command)) => {
-                return self.take_verdict(&self.run_critic(command, visit, hands)?, station, visit, stamped);
+                return self.take_verdict(&self.run_critic(station, command, visit, hands)?, station, visit, stamped);
             }
-            Work::Make(Labour::Agent(_)) | Work::Critic(Labour::Agent(_)) | Work::Rank(Labour::Agent(_)) => {
-                return Err(Setback::Blocked("this version cannot run agents".to_owned()));
+            Work::Make(Labour::Agent(agent))
+            | Work::Critic(Labour::Agent(agent))
+            | Work::Rank(Labour::Agent(agent)) => {
+                return self.employ(station, agent, visit, stamped, hands);
             }
             Work::Ask(ask) => return self.consult(station, ask, visit, stamped),
             Work::Make(Labour::Command(command)) => self.run_command(station, command, visit, hands)?,
@@ -148,6 +153,16 @@ impl Workshop {
     /// Puts a file or a directory's names on the disk, if it is still there.
     pub fn flush(&self, path: &Path) -> io::Result<()> {
         self.space.open(path).map_or(Ok(()), |file| file.sync_all())
+    }
+
+    fn clear_outputs(&self, station: &Station, visit: &Visit) -> Result<(), Setback> {
+        let mut paths = station.outputs.iter().map(|output| locate(output, &visit.assignment));
+        paths.try_for_each(|path| self.space.clear(&path).map_err(blocked("make way for", &path)))
+    }
+
+    /// The project's files that stations run, each with its digest.
+    fn scripts(&self) -> impl Iterator<Item = (&RelPath, &String)> {
+        self.flow.stations.iter().filter_map(|station| station.work.command()).flat_map(|command| &command.scripts)
     }
 
     fn write_outputs(&self, station: &Station, visit: &Visit, content: &[u8]) -> Result<(), Setback> {

@@ -39,7 +39,7 @@ impl Workshop {
         let (request, kept_at, started_at) = (Arc::new(request), self.site.dir.replies().join(name), now());
         let bill = |call| {
             let outputs = station.outputs.iter().map(|output| locate(output, &visit.assignment)).collect();
-            Bill { call, receipt: kept_at.clone(), outputs }
+            Bill { call: Some(call), receipt: Some(kept_at.clone()), outputs }
         };
         let (billed, reply) = match Receipt::find(&kept_at) {
             // A rebind may have brought the price that it lacked.
@@ -60,12 +60,13 @@ impl Workshop {
                 }
             },
         };
-        self.check_is_priced(call, &hands.bill.insert(bill(billed)).call)?;
+        hands.bill = Some(bill(billed.clone()));
+        self.check_is_priced(call, &billed)?;
         let text = without_delimiters(&reply.text, &request.prompt);
         self.take_reply(Reply { text, ..reply }, station, call, visit, checkpoint)
     }
 
-    fn price(
+    pub(super) fn price(
         &self,
         call: &ModelCall,
         request: &ModelRequest,
@@ -96,7 +97,7 @@ impl Workshop {
     }
 
     /// `None` if the driver stopped it.
-    fn send(
+    pub(super) fn send(
         &self,
         call: &ModelCall,
         request: &Arc<ModelRequest>,
@@ -109,7 +110,7 @@ impl Workshop {
     }
 
     /// A provider that was to report costs and does not would leave a dollar budget without effect.
-    fn check_is_priced(&self, call: &ModelCall, billed: &Call) -> Result<(), Setback> {
+    pub(super) fn check_is_priced(&self, call: &ModelCall, billed: &Call) -> Result<(), Setback> {
         let (budgets, daily) = (&self.flow.budgets, DailyCaps::of(&self.flow));
         let enclosing = self.flow.stations.iter().flat_map(|station| &station.enclosures).map(|(_, limit)| *limit);
         let mut limits = [run_limit(&self.run, &self.flow), budgets.wave, budgets.card].into_iter().chain(enclosing);
@@ -125,7 +126,7 @@ impl Workshop {
         Ok(())
     }
 
-    fn take_reply(
+    pub(super) fn take_reply(
         &self,
         reply: Reply,
         station: &Station,
@@ -156,8 +157,7 @@ impl Workshop {
             },
             (_, Form::Json(schema)) => {
                 let value = reading::last_valid(&reply.text, |value| fit(value, schema.as_ref())).map_err(miss)?;
-                let exported = |name: &String| Some((name.clone(), value.get(name)?.clone()));
-                checkpoint.fields = call.exports.iter().filter_map(exported).collect();
+                checkpoint.fields = call.exported_from(&value).collect();
                 vec![format!("{value:#}\n").into()]
             }
         };
@@ -165,31 +165,38 @@ impl Workshop {
             let path = locate(output, &visit.assignment);
             self.space.write(&path, content.as_slice()).map_err(blocked("write", &path))?;
         }
-        // An Architect can mend its own plan, and should before a reviewer is paid to read it.
+        self.check_plan(station).map(|()| Verdict::PASS)
+    }
+
+    /// An Architect can mend its own plan, and should before a reviewer is paid to read it.
+    pub(super) fn check_plan(&self, station: &Station) -> Result<(), Setback> {
         let mut stages = self.flow.chain(&station.id).take_while(|it| it.id.as_written() == station.id.as_written());
         if let Some(fan_out) = stages.find_map(|stage| stage.fan_out.as_ref())
             && let Some(Err(problem)) = fan_out.proposal.as_ref().map(|file| self.check_proposal(file, fan_out))
         {
             return Err(Setback::Miss { code: "invalid_proposal", problem, holds: true });
         }
-        Ok(Verdict::PASS)
+        Ok(())
     }
 
     /// For `conduit logs`. Nothing depends on it.
     fn log(&self, visit: &Visit, request: &ModelRequest, reply: &Reply) {
-        let head = |text: &str| match &text[..text.floor_char_boundary(LOGGED_BYTES_MAX)] {
-            kept if kept.len() < text.len() => format!("{kept}\n[{} more bytes]", text.len() - kept.len()),
-            all => all.trim_end().to_owned(),
-        };
         let images = |count| if count > 0 { format!("\n[{count} image(s)]") } else { String::new() };
         let (shown, made) = (images(request.images.len()), images(reply.images.len()));
-        let [system, prompt, said] = [&request.system, &request.prompt, &reply.text].map(|text| head(text));
+        let [system, prompt, said] = [&request.system, &request.prompt, &reply.text].map(|text| logged(text));
         let title = self.log_title(visit);
         let text = format!(
             "==> {title}\n--- system\n{system}\n--- prompt\n{prompt}{shown}\n--- {}\n{said}{made}\n",
             request.model
         );
         let _ = self.site.logs.append(&text);
+    }
+}
+
+pub(super) fn logged(text: &str) -> String {
+    match &text[..text.floor_char_boundary(LOGGED_BYTES_MAX)] {
+        kept if kept.len() < text.len() => format!("{kept}\n[{} more bytes]", text.len() - kept.len()),
+        all => all.trim_end().to_owned(),
     }
 }
 
@@ -201,7 +208,7 @@ fn fit(value: Value, schema: Option<&Schema>) -> Result<Value, String> {
     }
 }
 
-fn setback(fault: Fault, station: &Station, call: &ModelCall) -> Setback {
+pub(super) fn setback(fault: Fault, station: &Station, call: &ModelCall) -> Setback {
     let said = |what: &str, why: String| format!("provider {} {what} ({}): {why}", call.provider, call.model);
     let put_off = |reason, wait, is_rate_limit| match station.effectful {
         // Its answer says only how the call ended, not that nothing happened first.

@@ -105,8 +105,13 @@ impl Workshop {
         if owned.as_path().starts_with(".git") {
             return Err("it is the repository's own".to_owned());
         }
-        let mut scripts = self.flow.stations.iter().filter_map(|at| at.work.command()).flat_map(|it| it.scripts.keys());
-        match scripts.find(|script| owned.covers(script)) {
+        // Its copy in the workspace could be read.
+        let (reach, real) = (&self.site.reach, self.site.project_root.join(owned.as_path()).canonicalize());
+        let mut hidden = reach.unreadable.iter().chain(&reach.credentials);
+        if real.is_ok_and(|real| hidden.any(|secret| secret.starts_with(&real) || real.starts_with(secret))) {
+            return Err("it holds a secret".to_owned());
+        }
+        match self.scripts().map(|(script, _)| script).find(|script| owned.covers(script)) {
             Some(script) => Err(format!("it could then replace `{script}`, which a station runs")),
             None => Ok(owned),
         }

@@ -3,13 +3,14 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use conduit_flow::StationId;
 use conduit_store::{Call, CardId};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::agent::transcript;
 use crate::services::Reply;
 
 /// A line of JSON for the header, one for the reply and the sizes of its images, and then the images.
@@ -32,8 +33,13 @@ fn next_line<T: DeserializeOwned>(file: &mut impl BufRead) -> Option<T> {
 
 impl Header {
     pub fn all_in(dir: &Path) -> Vec<Self> {
-        let files = fs::read_dir(dir).into_iter().flatten().flatten().filter_map(|it| File::open(it.path()).ok());
-        files.filter_map(|file| next_line(&mut BufReader::new(file))).collect()
+        let in_file = |path: PathBuf| -> Vec<Self> {
+            if path.extension().is_some_and(|extension| extension == transcript::EXTENSION) {
+                return transcript::calls(&path).collect();
+            }
+            File::open(path).ok().and_then(|file| next_line(&mut BufReader::new(file))).into_iter().collect()
+        };
+        fs::read_dir(dir).into_iter().flatten().flatten().flat_map(|entry| in_file(entry.path())).collect()
     }
 }
 

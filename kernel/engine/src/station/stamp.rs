@@ -69,7 +69,7 @@ impl Workshop {
         } else {
             Flush::No
         };
-        let inputs = station.inputs.iter().zip(&stamped.inputs).filter(|_| station.work.command().is_some());
+        let inputs = station.inputs.iter().zip(&stamped.inputs).filter(|_| station.work.roams());
         let touched = inputs
             .filter(|(file, _)| !file.volatile)
             .map(|(file, before)| (locate(file, card), before))
@@ -99,7 +99,7 @@ impl Workshop {
             // Its copies may have been made over since.
             Work::Variants(_) => false,
             // It may read files that nobody has declared.
-            work if work.command().is_some() => station.fan_in.is_none() && !work.judges(),
+            work if work.roams() => station.fan_in.is_none() && !work.judges(),
             work => !work.judges() || !new.inputs.is_empty() || new.survivors.is_some(),
         };
         stamp_says_all
@@ -119,9 +119,9 @@ impl Workshop {
         if checkpoint.recipe != self.recipe(station, &card.assignment) {
             return Some("its definition or one of its scripts has changed".to_owned());
         }
-        // Only by a command can a child have changed what it was given.
+        // Only by a command or an agent can a child have changed what it was given.
         let mut visited = card.records.keys().filter_map(|id| self.flow.station(id));
-        let bystander = Some(card.position).filter(|it| *it != ROOT && visited.all(|it| it.work.command().is_none()));
+        let bystander = Some(card.position).filter(|it| *it != ROOT && visited.all(|it| !it.work.roams()));
         let inputs = station.inputs.iter().zip(&checkpoint.inputs).map(|file| (file, bystander));
         let outputs = station.outputs.iter().zip(&checkpoint.outputs).filter(|_| !self.trusts_outputs(station));
         inputs.chain(outputs.map(|file| (file, Some(card.position)))).find_map(|((file, then), maker)| {

@@ -11,6 +11,7 @@ use rustix::io::Errno;
 pub(super) struct Beneath {
     pub path: PathBuf,
     dir: OwnedFd,
+    links: ResolveFlags,
 }
 
 /// A name in a directory that is held open, so that only its last part can still be swapped.
@@ -23,20 +24,25 @@ pub(crate) fn escapes(error: &io::Error) -> bool {
     error.kind() == ErrorKind::CrossesDevices
 }
 
-pub(super) fn path_of(file: &impl AsRawFd) -> PathBuf {
+pub(crate) fn path_of(file: &impl AsRawFd) -> PathBuf {
     PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()))
 }
 
 impl Beneath {
     pub fn new(path: &Path) -> io::Result<Self> {
-        Ok(Self { dir: File::open(path)?.into(), path: path.to_owned() })
+        Ok(Self { dir: File::open(path)?.into(), path: path.to_owned(), links: ResolveFlags::empty() })
+    }
+
+    /// Follows no link, even one that stays inside.
+    pub fn without_links(path: &Path) -> io::Result<Self> {
+        Ok(Self { links: ResolveFlags::NO_SYMLINKS, ..Self::new(path)? })
     }
 
     /// Does not block on a named pipe.
     pub fn open(&self, path: &Path) -> io::Result<File> {
         let path = if path.as_os_str().is_empty() { Path::new(".") } else { path };
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        match openat2(&self.dir, path, flags, Mode::empty(), ResolveFlags::BENEATH) {
+        match openat2(&self.dir, path, flags, Mode::empty(), ResolveFlags::BENEATH | self.links) {
             Err(Errno::XDEV) => Err(io::Error::new(ErrorKind::CrossesDevices, "a link leads out of the project")),
             opened => Ok(opened?.into()),
         }

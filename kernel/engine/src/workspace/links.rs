@@ -43,6 +43,10 @@ impl Links {
         Ok(())
     }
 
+    pub fn has(&self, path: &Path) -> bool {
+        self.linked.contains(path)
+    }
+
     /// Lets the run put something of its own at `path`.
     pub fn release(&mut self, space: &Workspace, path: &Path) -> io::Result<()> {
         self.open(space, path.parent().unwrap_or(Path::new("")))?;

@@ -3,6 +3,7 @@
 mod beneath;
 mod digest;
 mod links;
+mod owned;
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
@@ -14,10 +15,11 @@ use conduit_flow::WorkspaceMode;
 use conduit_store::now;
 
 use crate::site::Site;
-pub(crate) use beneath::escapes;
-use beneath::{Beneath, Entry, copy_tree, path_of};
+use beneath::{Beneath, Entry, copy_tree};
+pub(crate) use beneath::{escapes, path_of};
 pub(crate) use digest::Flush;
 use links::Links;
+pub(crate) use owned::{open_exactly, replace_file};
 
 pub(crate) struct Workspace {
     mode: WorkspaceMode,
@@ -115,6 +117,11 @@ impl Workspace {
     /// Takes what the run has made at `path` out of the workspace, without destroying it.
     pub fn set_aside(&self, path: &Path) -> io::Result<()> {
         if self.is_own(path) { self.vacate(path, &self.own.entry(path)?) } else { Ok(()) }
+    }
+
+    /// Like `set_aside`, whatever `path` may link to.
+    pub fn expel(&self, path: &Path) -> io::Result<()> {
+        self.vacate(path, &self.own.entry(path)?)
     }
 
     fn vacate(&self, path: &Path, entry: &Entry) -> io::Result<()> {

@@ -1,0 +1,94 @@
+//! Stations at which a model acts. Whatever runs its tools, it is briefed, bounded and checked in the same way.
+
+mod bash;
+mod briefing;
+mod command_line;
+mod files;
+mod prompted;
+mod summary;
+mod tool_loop;
+mod tools;
+pub(super) mod transcript;
+
+use std::path::PathBuf;
+
+use conduit_flow::{Agent, Runner, Station, sha256_hex};
+use conduit_store::Checkpoint;
+
+use super::bounds::{Bounds, Writes};
+use super::{Workshop, command};
+use crate::slots::Hands;
+use crate::visit::{Bill, News, Setback, Verdict, Visit};
+
+/// Of one entry's detail.
+const NOTED_BYTES_MAX: usize = 500;
+
+/// An agent's work at one attempt, or at the rest of one that was cut short.
+struct Shift<'a> {
+    shop: &'a Workshop,
+    station: &'a Station,
+    agent: &'a Agent,
+    visit: &'a Visit,
+    bounds: Bounds,
+    checkpoint: &'a mut Checkpoint,
+    hands: &'a mut Hands,
+    /// Where what has been paid for is kept. It is the same for every attempt, and goes once the result is stored.
+    kept_at: PathBuf,
+}
+
+impl Workshop {
+    pub(super) fn employ(
+        &self,
+        station: &Station,
+        agent: &Agent,
+        visit: &Visit,
+        checkpoint: &mut Checkpoint,
+        hands: &mut Hands,
+    ) -> Result<Verdict, Setback> {
+        let writes = if agent.read_only { Writes::Nothing } else { Writes::AsItsCard };
+        let bounds = self.bounds(station, visit, writes, agent.tool_loop().is_some(), &agent.env)?;
+        if agent.runs_programs() {
+            self.secure(&bounds)?;
+        }
+        // Not by the inputs, which the agent may have changed itself by the time that it is resumed.
+        let name = sha256_hex(format!("{}/{}/{}", visit.idempotency_key, checkpoint.recipe, visit.lineage));
+        let kept_at = self.site.dir.replies().join(name).with_extension(transcript::EXTENSION);
+        let mut shift = Shift { shop: self, station, agent, visit, bounds, checkpoint, hands, kept_at };
+        match &agent.runner {
+            Runner::Loop(tool_loop) => shift.converse(tool_loop),
+        }
+    }
+}
+
+impl Shift<'_> {
+    fn mask(&self, text: &str) -> String {
+        command::mask(&self.shop.environment, &self.agent.env, text)
+    }
+
+    /// For the journal.
+    fn note(&self, kind: &'static str, detail: &str) {
+        let mut detail = self.mask(detail);
+        if detail.len() > NOTED_BYTES_MAX {
+            detail.replace_range(detail.floor_char_boundary(NOTED_BYTES_MAX).., "…");
+        }
+        self.hands.tell(self.visit, News::Note(kind, detail));
+    }
+
+    /// For `conduit logs`, where several agents may take turns. Nothing depends on it.
+    fn log(&self, heading: &str, text: &str) {
+        let (Visit { card, station, .. }, text) = (self.visit, super::model::logged(&self.mask(text)));
+        let gap = if text.is_empty() { "" } else { "\n" };
+        let _ = self.shop.site.logs.append(&format!("--- {station} ({card}): {}\n{text}{gap}", self.mask(heading)));
+    }
+
+    /// Has `touched` put on the disk with the result, and what was kept removed after that.
+    fn settle(&mut self, touched: Vec<PathBuf>) {
+        let outputs = self.station.outputs.iter().map(|output| super::locate(output, &self.visit.assignment));
+        let outputs = outputs.chain(touched).collect();
+        self.hands.bill = Some(Bill { call: None, receipt: Some(self.kept_at.clone()), outputs });
+    }
+
+    fn is_last_attempt(&self) -> bool {
+        self.station.effectful || self.visit.attempt + 1 >= self.station.attempts_max
+    }
+}

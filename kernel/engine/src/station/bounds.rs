@@ -1,0 +1,127 @@
+//! What an agent's programs may read and write, and those of a command under the Law.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use conduit_flow::{EnvValue, Station, WorkspaceMode, sha256_hex};
+use conduit_sandbox::{Finished, Job, Law, Policy, Tier};
+
+use super::{Workshop, blocked, locate};
+use crate::slots::Hands;
+use crate::visit::{Setback, Visit};
+
+/// How much of the workspace may be written.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Writes {
+    Workspace,
+    /// A child's own paths, or all of it for the entry card. For a plain command, only if the flow enforces that.
+    AsItsCard,
+    Nothing,
+}
+
+pub(super) struct Bounds {
+    pub policy: Policy,
+    /// The policy's `owned`, from the workspace. The empty path is all of it.
+    pub owned: Vec<PathBuf>,
+    /// For this card at this station alone, so that nothing planted there reaches another.
+    pub scratch: PathBuf,
+    pub env: BTreeMap<String, String>,
+}
+
+impl Workshop {
+    /// Under the Law if `law`, which may then run whatever it can read, and otherwise for a harness.
+    pub(super) fn bounds(
+        &self,
+        station: &Station,
+        visit: &Visit,
+        writes: Writes,
+        law: bool,
+        variables: &BTreeMap<String, EnvValue>,
+    ) -> Result<Bounds, Setback> {
+        let name = sha256_hex(serde_json::json!([visit.card, station.id]).to_string());
+        let scratch = self.site.dir.scratch().join(&name[..16]);
+        fs::create_dir_all(&scratch).map_err(blocked("create", &scratch))?;
+        let owned = owned_by(station, visit, writes);
+        let mut policy = if law { self.law_policy() } else { self.harness_policy(writes) };
+        policy.writable.push(scratch.clone());
+        policy.owned = owned.iter().map(|path| self.site.workspace.join(path).components().collect()).collect();
+
+        let (mut env, text) = (self.env(variables, visit)?, |path: &Path| path.to_string_lossy().into_owned());
+        let caches = self.flow.caches.iter().filter(|_| law || writes == Writes::Nothing).map(String::as_str);
+        let mut own = vec![("TMPDIR", text(&scratch))];
+        for name in caches.chain(["XDG_CACHE_HOME"]) {
+            // It is there from an earlier attempt, or else the program says what is wrong.
+            let _ = fs::create_dir(scratch.join(name));
+            own.push((name, text(&scratch.join(name))));
+        }
+        if law {
+            own.extend([("HOME", text(&scratch)), ("GIT_CONFIG_NOSYSTEM", "1".to_owned())]);
+            // A program that cannot be read would hide one of the same name that can.
+            let can_read =
+                |dir: &&str| dir.starts_with('/') && fs::canonicalize(dir).is_ok_and(|it| policy.lets_read(&it));
+            let path = env.get("PATH").into_iter().flat_map(|path| path.split(':')).filter(can_read);
+            own.push(("PATH", path.collect::<Vec<_>>().join(":")));
+        }
+        let unset = own.into_iter().filter(|(name, _)| !variables.contains_key(*name));
+        env.extend(unset.map(|(name, value)| (name.to_owned(), value)));
+        Ok(Bounds { policy, owned, scratch, env })
+    }
+
+    /// It lets nothing be written yet.
+    pub(super) fn law_policy(&self) -> Policy {
+        let (reach, site) = (&self.site.reach, &self.site);
+        // In place, the workspace is the project, where some things are hidden.
+        let workspace = (site.mode != WorkspaceMode::InPlace).then(|| site.workspace.clone());
+        Policy {
+            hidden: reach.unreadable.iter().chain(&reach.credentials).cloned().collect(),
+            readable: workspace.into_iter().chain([site.dir.inbox()]).collect(),
+            writable: Vec::new(),
+            owned: Vec::new(),
+            tier: Tier::Law(Law { roots: reach.lawful_roots.clone(), executables: None }),
+        }
+    }
+
+    fn harness_policy(&self, writes: Writes) -> Policy {
+        let site = &self.site;
+        let shared = [site.workspace.clone(), site.dir.tmp(), site.dir.cache()];
+        let granted = self.policy.iter().flat_map(|policy| &policy.writable);
+        Policy {
+            hidden: site.reach.unreadable.iter().cloned().collect(),
+            readable: vec![site.dir.inbox(), site.workspace.clone()],
+            writable: granted.filter(|path| writes != Writes::Nothing && !shared.contains(path)).cloned().collect(),
+            owned: Vec::new(),
+            tier: Tier::Harness,
+        }
+    }
+
+    /// Once for each attempt, before any program runs.
+    pub(super) fn secure(&self, bounds: &Bounds) -> Result<(), Setback> {
+        self.space.unshare(&bounds.owned).map_err(blocked("undo the hard links in", &self.site.workspace))
+    }
+
+    /// Gives `job` the policy of `bounds`.
+    pub(super) fn run_within(&self, bounds: &Bounds, job: Job, hands: &mut Hands) -> Result<Finished, Setback> {
+        let parts = || bounds.owned.iter().filter(|path| !path.as_os_str().is_empty());
+        parts().try_for_each(|path| self.space.stand_in(path).map_err(blocked("let the program write", path)))?;
+        let finished = hands.run(&Job { policy: Some(bounds.policy.clone()), ..job });
+        parts().for_each(|path| self.space.withdraw(path));
+        Ok(finished)
+    }
+}
+
+/// No path is beneath another.
+fn owned_by(station: &Station, visit: &Visit, writes: Writes) -> Vec<PathBuf> {
+    let card = &visit.assignment;
+    match writes {
+        Writes::Nothing => Vec::new(),
+        Writes::AsItsCard if card.origin.is_some() => {
+            let outputs = station.outputs.iter().map(|output| locate(output, card));
+            let mut paths: Vec<_> = card.owned_paths.iter().map(|it| it.as_path().to_owned()).chain(outputs).collect();
+            paths.sort();
+            paths.dedup_by(|path, earlier| path.starts_with(earlier));
+            paths
+        }
+        Writes::AsItsCard | Writes::Workspace => vec![PathBuf::new()],
+    }
+}
