@@ -1,6 +1,7 @@
 //! Tests of the built binary, through its command line and its port. Only Slack and the models are faked.
 
 mod accepting;
+mod agents;
 mod approvals;
 mod asks;
 mod authoring;
