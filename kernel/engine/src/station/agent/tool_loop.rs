@@ -10,7 +10,7 @@ use super::tools::{Toolbox, specs};
 use super::transcript::{Line, Transcript};
 use super::{Shift, prompted};
 use crate::driver::boot_time;
-use crate::services::{Ending, Fault, ModelRequest, Reply, ToolResult, Turn};
+use crate::services::{Ending, Fault, ModelRequest, Reply, ToolCall, ToolResult, Turn};
 use crate::station::model::setback;
 use crate::station::{Header, blocked};
 use crate::visit::{News, Setback, Verdict};
@@ -187,6 +187,7 @@ impl Conversation<'_, '_> {
         while let Some((call, number)) = self.next_call() {
             let refusal = |text: String| ToolResult { text, is_error: true };
             let mut result = if self.transcript.has_begun {
+                self.shift.note("tool_failed", &format!("{}: it was interrupted", call.name));
                 refusal(
                     "This was interrupted, and may or may not have had its effect. Check before you repeat it.".into(),
                 )
@@ -203,7 +204,7 @@ impl Conversation<'_, '_> {
         Ok(())
     }
 
-    fn next_call(&self) -> Option<(crate::services::ToolCall, usize)> {
+    fn next_call(&self) -> Option<(ToolCall, usize)> {
         let Turn { reply, results, .. } = self.transcript.last_turn()?;
         Some((reply.tool_calls.get(results.len())?.clone(), results.len()))
     }
