@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use crate::protocol::{Job, Policy};
 use crate::reads::is_in;
 use crate::spawn::locate;
+use crate::system::PROGRAM_DIRS;
 
 /// As much of a `#!` line as Linux reads.
 const HEAD_BYTES: usize = 256;
@@ -17,19 +18,26 @@ const HEAD_BYTES: usize = 256;
 pub(crate) fn with_interpreters(listed: &[PathBuf], policy: &Policy, job: &Job) -> Vec<PathBuf> {
     // A file that an agent may have written must not choose what else it can run and read.
     let is_fixed = |path: &Path| !is_in(path, policy.written().chain(&policy.hidden));
+    let is_open = |path: &Path| policy.lets_read(path) || is_in(path, &*PROGRAM_DIRS);
     let mut programs = listed.to_vec();
     // The programs in a listed directory most likely share the shell's loader.
     programs.extend(loader(Path::new("/bin/sh")).and_then(|path| path.canonicalize().ok()));
     let mut next = 0;
     while let Some(program) = programs.get(next) {
-        let needed = if is_fixed(program) && program.is_file() { interpreters(program, job) } else { Vec::new() };
+        let needed = if is_fixed(program) && program.is_file() { needs(program, job) } else { Vec::new() };
         for path in needed.iter().filter(|path| path.is_absolute() && is_fixed(path)) {
-            let real = path.canonicalize().ok();
-            programs.extend(real.filter(|real| real.is_file() && is_fixed(real) && !programs.contains(real)));
+            let real = path.canonicalize().ok().filter(|real| real.is_file() && is_fixed(real) && is_open(real));
+            programs.extend(real.filter(|real| !programs.contains(real)));
         }
         next += 1;
     }
     programs
+}
+
+fn needs(program: &Path, job: &Job) -> Vec<PathBuf> {
+    // Even to commit, git runs a second copy of itself.
+    let twins = ["../lib/git-core/git", "../libexec/git-core/git"].into_iter().filter(|_| program.ends_with("bin/git"));
+    twins.map(|twin| program.with_file_name(twin)).chain(interpreters(program, job)).collect()
 }
 
 fn interpreters(program: &Path, job: &Job) -> Vec<PathBuf> {

@@ -92,7 +92,14 @@ impl<'a> Programs<'a> {
         let (shop, terms) = (self.shop, self.terms);
         if let Tier::Law(law) = &mut shift.bounds.policy.tier {
             let shell = Path::new(SHELL).canonicalize().ok().filter(|_| terms.has_shell);
-            law.executables = Some(self.allowed().map(|(_, real)| real).chain(shell).collect());
+            // An agent can rewrite the workspace's copy of a script, so only the project's may name an interpreter.
+            let original =
+                |path: &Path| Some(shop.site.project_root.join(path.strip_prefix(&shop.site.workspace).ok()?));
+            let originals = self
+                .allowed()
+                .filter_map(|(written, _)| original(&written))
+                .filter(|path| path.is_file() && path.canonicalize().is_ok_and(|real| real == *path));
+            law.executables = Some(self.allowed().map(|(_, real)| real).chain(originals).chain(shell).collect());
         }
         let timeout = terms.command_timeout.min(deadline.saturating_duration_since(Instant::now()));
         let job = Job {
