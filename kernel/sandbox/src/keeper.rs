@@ -18,7 +18,7 @@ use crate::output::{Output, Stream};
 use crate::processes::{adopt_orphans, kill_children};
 use crate::protocol::{self, Exit, Finished, Job, Policy, Tier};
 use crate::spawn::{Setup, spawn, withhold_descriptors};
-use crate::{attributes, confine, filters, links};
+use crate::{attributes, confine, filters};
 
 /// How long an orphan that has ended may stay a zombie.
 const REAP_INTERVAL: Duration = Duration::from_millis(250);
@@ -36,7 +36,7 @@ pub fn serve() -> io::Result<()> {
         signal_hook::flag::register(signal, Arc::default())?;
     }
     let kernel = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let mut keeper = Keeper { kernel: &kernel, rules: None, severed: None, buffer: vec![0; 64 << 10] };
+    let mut keeper = Keeper { kernel: &kernel, rules: None, buffer: vec![0; 64 << 10] };
     while let Some(job) = protocol::receive(BufReader::new(&kernel))? {
         let finished = keeper.run(&job).unwrap_or_else(|error| Finished::silent(Exit::NotStarted(error.to_string())));
         protocol::send(&kernel, &finished)?;
@@ -48,8 +48,6 @@ struct Keeper<'a> {
     kernel: &'a UnixStream,
     /// Building a ruleset lists several directories, and a run's commands share one.
     rules: Option<(Policy, OwnedFd)>,
-    /// The last job's policy, if no hard link leads out of what it may write. Its own commands cannot make one.
-    severed: Option<Policy>,
     buffer: Vec<u8>,
 }
 
@@ -83,11 +81,6 @@ impl Keeper<'_> {
 
     fn spawn(&mut self, job: &Job) -> io::Result<(Pid, Pipes)> {
         let ((out, out_writer), (err, err_writer)) = (io::pipe()?, io::pipe()?);
-        let untrusted = job.policy.as_ref().filter(|policy| policy.tier != Tier::Command);
-        if self.severed.take().as_ref() != untrusted {
-            untrusted.map_or(Ok(()), links::sever)?;
-        }
-        self.severed = untrusted.cloned();
         // A rule holds an inode. Owned paths and listed programs get new ones, and so do an agent's files.
         let is_stable = |policy: &&Policy| policy.tier == Tier::Command && policy.owned.is_empty();
         self.rules.take_if(|(built, _)| job.policy.as_ref().filter(is_stable) != Some(built));
@@ -102,7 +95,7 @@ impl Keeper<'_> {
             ruleset: self.rules.as_ref().map(|(_, ruleset)| ruleset.as_fd()),
             filters: &filters,
         };
-        let leader = match untrusted {
+        let leader = match job.policy.as_ref().filter(|policy| policy.tier != Tier::Command) {
             Some(policy) => attributes::supervise(policy, || spawn(job, setup)),
             None => spawn(job, setup),
         };

@@ -10,7 +10,6 @@ mod confine;
 mod filters;
 mod host;
 mod keeper;
-mod links;
 mod notify;
 mod output;
 mod processes;
