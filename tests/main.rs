@@ -18,6 +18,7 @@ mod email;
 mod events;
 mod fan_out;
 mod gates;
+mod law;
 mod models;
 mod operating;
 mod outputs;
