@@ -128,14 +128,16 @@ impl Gathered {
 
 /// A streamed block's signature comes last, and holds only for the whole of its text.
 fn add_block(blocks: &mut Vec<Value>, piece: &Value, is_delta: bool) {
+    let is_signed = |block: &Value| block["signature"].as_str().is_some_and(|signature| !signature.is_empty());
     let is_continued = |block: &&mut Value| {
-        let is_signed = block["signature"].as_str().is_some_and(|signature| !signature.is_empty());
         let has_words = BLOCK_TEXTS.iter().any(|name| block[name].is_string());
-        is_delta && has_words && !is_signed && block["type"] == piece["type"] && block["index"] == piece["index"]
+        is_delta && has_words && !is_signed(block) && block["type"] == piece["type"] && block["index"] == piece["index"]
     };
     let Some(block) = blocks.last_mut().filter(is_continued) else { return blocks.push(piece.clone()) };
     for (name, value) in piece.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
         match value.as_str().filter(|_| BLOCK_TEXTS.contains(&name.as_str())) {
+            // LiteLLM may repeat all the words beside the signature.
+            Some(words) if is_signed(piece) && block[name] == words => {}
             Some(words) => append(block, name, words),
             None => block[name] = value.clone(),
         }
@@ -197,6 +199,9 @@ mod tests {
             detail(json!({"type": "reasoning.text", "text": "b"})),
             detail(json!({"type": "reasoning.text", "signature": "s"})),
             detail(json!({"type": "reasoning.encrypted", "data": "e"})),
+            json!({"thinking_blocks": [{"type": "thinking", "thinking": "a", "signature": ""}]}),
+            json!({"thinking_blocks": [{"type": "thinking", "thinking": "a", "signature": ""}]}),
+            json!({"thinking_blocks": [{"type": "thinking", "thinking": "aa", "signature": "t"}]}),
             json!({"tool_calls": [call]}),
         ];
         let (tool_calls, echo) = gathered(&deltas, true);
@@ -209,6 +214,7 @@ mod tests {
                     {"type": "reasoning.text", "text": "ab", "signature": "s"},
                     {"type": "reasoning.encrypted", "data": "e"},
                 ],
+                "thinking_blocks": [{"type": "thinking", "thinking": "aa", "signature": "t"}],
                 "tool_calls": [{
                     "id": "x", "type": "function", "function": {"name": "Read", "arguments": "{}"},
                     "extra_content": signature,
