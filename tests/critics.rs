@@ -105,6 +105,24 @@ fn return_to_may_name_an_earlier_maker_but_never_repeats_an_effect() {
 }
 
 #[test]
+fn a_retry_at_the_cap_goes_back_to_the_station_that_the_verdict_blamed() {
+    let review = format!("  - {{id: review, {}}}\n", judged("on_reject: [code, tests]"));
+    let (world, gateway) =
+        scripted(&[llm("tests", "go", "", ""), llm("code", "go", "", ""), review], "", |call| {
+            match (call.model.as_str(), call.nth) {
+                ("critic", 0) => {
+                    Answer::json(json!({ "verdict": "reject", "findings": ["gap"], "return_to": "tests" }))
+                }
+                ("critic", _) => pass(),
+                _ => numbered(call),
+            }
+        });
+    world.run().exits(1).says("rework_cap");
+    world.conduit("retry --run r").exits(0);
+    assert_eq!(gateway.models().join(" "), "tests code critic tests code critic");
+}
+
+#[test]
 fn a_check_that_stands_alone_has_its_own_lane_and_wip() {
     let review = format!(
         "  - {{id: review, wip: 2, check: {{critic: {{{}}}}}}}\n",

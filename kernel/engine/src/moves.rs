@@ -114,7 +114,7 @@ impl Moves<'_> {
         let rejects = if repeated { u32::MAX } else { record.rejects };
         record.visit_open = false;
         if !product.reused {
-            record.findings = findings.clone();
+            (record.findings, record.return_to) = (findings.clone(), product.verdict.return_to.clone());
             product.checkpoint.is_waived = !findings.is_empty();
         }
         let result = if product.verdict.rejects { VisitResult::Rejected } else { VisitResult::Passed };

@@ -47,7 +47,9 @@ impl Moves<'_> {
         {
             self.board.record_mut(judged, gate).checkpoint.iter_mut().for_each(|it| it.is_waived = false);
         }
-        let back = station.and_then(Station::rework_target);
+        // After a rebind, the check may no longer lead to the station that it blamed.
+        let blamed = record.return_to.as_ref().filter(|id| station.is_some_and(|it| it.returns.contains(id)));
+        let back = blamed.or(station.and_then(Station::rework_target));
         let entry = self.board.record_mut(position, &id);
         entry.rejects = 0;
         match (record.standing, back) {

@@ -139,6 +139,7 @@ CREATE TABLE station_outputs (
     rejects INTEGER NOT NULL,
     findings TEXT NOT NULL,
     visit_open BOOLEAN NOT NULL,
+    return_to TEXT,
     PRIMARY KEY (run, pass, card, station)
 ) WITHOUT ROWID;
 

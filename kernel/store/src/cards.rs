@@ -92,6 +92,8 @@ pub struct Record {
     pub rejects: u32,
     /// Of the latest verdict, if it was a rejection.
     pub findings: Vec<String>,
+    /// The station that it blamed, if it named one.
+    pub return_to: Option<StationId>,
 }
 
 /// What a record's checkpoint is good for.
@@ -227,9 +229,10 @@ impl Tx<'_> {
 
     pub fn record_save(&self, pass: PassKey, card: u32, station: &StationId, record: &Record) -> Result<()> {
         self.change(
-            "INSERT INTO station_outputs VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10)
+            "INSERT INTO station_outputs VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11)
              ON CONFLICT (run, pass, card, station) DO UPDATE SET
-                 visit = ?5, standing = ?6, checkpoint = ?7, rejects = ?8, findings = ?9, visit_open = ?10",
+                 visit = ?5, standing = ?6, checkpoint = ?7, rejects = ?8, findings = ?9, visit_open = ?10,
+                 return_to = ?11",
             params![
                 pass.run.0,
                 pass.number,
@@ -240,7 +243,8 @@ impl Tx<'_> {
                 to_json(&record.checkpoint)?,
                 record.rejects,
                 to_json(&record.findings)?,
-                record.visit_open
+                record.visit_open,
+                record.return_to.as_ref().map(StationId::as_str)
             ],
         )
         .map(drop)
@@ -264,12 +268,13 @@ impl Tx<'_> {
                 ..Card::new(row.get(0)?, row.parsed(1)?, row.parsed(2)?, row.json(8)?)
             })
         })?;
-        let sql = "SELECT card, station, visit, standing, checkpoint, rejects, findings, visit_open
+        let sql = "SELECT card, station, visit, standing, checkpoint, rejects, findings, visit_open, return_to
                    FROM station_outputs WHERE run = ?1 AND pass = ?2";
         let records = self.all(sql, key, |row| {
             let (visit, standing, checkpoint) = (row.get(2)?, row.parsed(3)?, row.json(4)?);
             let (rejects, findings, visit_open) = (row.get(5)?, row.json(6)?, row.get(7)?);
-            let record = Record { visit, visit_open, standing, checkpoint, rejects, findings };
+            let return_to = row.parsed_or_null(8)?;
+            let record = Record { visit, visit_open, standing, checkpoint, rejects, findings, return_to };
             Ok((row.get::<_, u32>(0)?, row.parsed::<StationId>(1)?, record))
         })?;
         for (position, station, record) in records {
