@@ -21,12 +21,13 @@ pub(super) struct Programs<'a> {
     terms: &'a ToolLoop,
     shop: &'a Workshop,
     search_path: Vec<PathBuf>,
+    scratch: String,
 }
 
 impl<'a> Programs<'a> {
     pub fn new(shift: &Shift<'a>, terms: &'a ToolLoop) -> Self {
         let search_path = shift.bounds.env.get("PATH").into_iter().flat_map(std::env::split_paths).collect();
-        Self { terms, shop: shift.shop, search_path }
+        Self { terms, shop: shift.shop, search_path, scratch: shift.bounds.scratch.to_string_lossy().into_owned() }
     }
 
     /// Where a word leads before any link is followed, and after.
@@ -75,7 +76,7 @@ impl<'a> Programs<'a> {
             let is_refused = !BUILTINS.contains(&word) && self.find(word).is_some_and(|found| !self.allows(&found));
             return if is_refused { Err(self.refusal(word)) } else { Ok([SHELL, "-c", line].map(String::from).into()) };
         }
-        let mut argv = command_line::split(line)?;
+        let mut argv = command_line::split(line, &self.scratch)?;
         let (written, _) =
             self.find(&argv[0]).filter(|found| self.allows(found)).ok_or_else(|| self.refusal(&argv[0]))?;
         argv[0] = written.to_string_lossy().into_owned();
