@@ -2,6 +2,7 @@
 
 mod accepting;
 mod agents;
+mod ai_team;
 mod approvals;
 mod asks;
 mod authoring;

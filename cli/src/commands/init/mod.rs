@@ -34,7 +34,7 @@ impl clap::ValueEnum for Starter {
     }
 }
 
-pub fn run(Args { dir, from: Starter { name, files, .. } }: Args) -> anyhow::Result<Exit> {
+pub fn run(Args { dir, from: Starter { name, files, needs_repository, .. } }: Args) -> anyhow::Result<Exit> {
     let (flow_dir, manifest) = (dir.join(name), dir.join(Manifest::FILE_NAME));
     if flow_dir.symlink_metadata().is_ok() {
         let problem = format!("{} exists, so nothing was written; move it, or name another DIR", flow_dir.display());
@@ -52,6 +52,10 @@ pub fn run(Args { dir, from: Starter { name, files, .. } }: Args) -> anyhow::Res
         let text = format!("# The flows that one listener serves, and what they share.\nflows:\n  {entry}\n");
         create(&manifest, text.as_bytes())?;
         out.line(format_args!("Wrote {}", manifest.display()))?;
+    }
+    if needs_repository && !dir.join(".git").exists() {
+        let dir = shell_word(&dir);
+        out.line(format_args!("\nIt belongs at the top of a git repository. To make one here:\n  git init {dir}"))?;
     }
     let (flow_dir, manifest) = (shell_word(&flow_dir), shell_word(&manifest));
     out.line(format_args!(

@@ -4,6 +4,8 @@
 pub struct Starter {
     pub name: &'static str,
     pub about: &'static str,
+    /// It works on the git repository at whose top its directory lies.
+    pub needs_repository: bool,
     /// Each by its path from the flow's directory.
     pub files: &'static [(&'static str, &'static [u8])],
 }
@@ -13,6 +15,7 @@ macro_rules! starter {
         Starter {
             name: $name,
             about: $about,
+            needs_repository: false,
             files: &[$(($file, include_bytes!(concat!(env!("CARGO_MANIFEST_DIR"), "/flows/", $name, "/", $file)))),*],
         }
     };
@@ -41,4 +44,12 @@ pub static STARTERS: &[Starter] = &[
         "prompts/direct-critic.md" "prompts/direct.md" "prompts/plan-critic.md" "prompts/plan.md"
         "prompts/rank-critic.md" "prompts/risk-critic.md" "prompts/write.md" "sample.json" "skills/ad-copy/SKILL.md"
     ),
+    Starter {
+        needs_repository: true,
+        ..starter!("ai-team", "Turns a PRD into a tested commit":
+            "flow.yaml" "plan.schema.json" "prd.md" "prompts/architect.md" "prompts/implementing.md"
+            "prompts/plan-review.md" "prompts/probing.md" "prompts/review.md" "prompts/testing.md" "sample.json"
+            "steps.py"
+        )
+    },
 ];
