@@ -89,13 +89,8 @@ fn an_edit_keeps_a_files_mark_line_ends_and_mode_and_must_be_unambiguous() {
     let edit = |old: &str, all: bool| {
         ("Edit", json!({"path": "f", "old_string": old, "new_string": "x\ny", "replace_all": all}))
     };
-    let turns = vec![Answer::tools(&[
-        edit("a", false),
-        edit("z", false),
-        edit("", true),
-        edit("b\nc", false),
-        edit("a", true),
-    ])];
+    let turns =
+        [Answer::tools(&[edit("a", false), edit("z", false), edit("", true), edit("b\nc", false), edit("a", true)])];
     let stations = [sh("make", r"printf '\357\273\277a\r\nb\r\nc\r\na\r\n' > f; chmod 750 f", ""), agent("a", "", "")];
     let (world, gateway) =
         scripted(&stations, "", move |call| turns.get(call.turn).cloned().unwrap_or(Answer::text("")));

@@ -75,7 +75,8 @@ impl Exit {
             | EngineError::ProviderUnset { .. }
             | EngineError::Unpriced(_)
             | EngineError::MissingInput(..)
-            | EngineError::NoRepository
+            | EngineError::LinkedWorkspace
+            | EngineError::NoRepository(_)
             | EngineError::UnknownRun(_)
             | EngineError::UnknownAsk(_)
             | EngineError::UnclearAnswer(_) => Exit::Usage,

@@ -46,10 +46,11 @@ pub enum EngineError {
     #[error("a dollar budget cannot be kept, because {0} has no price; list it under `prices` in conduit.yaml")]
     Unpriced(String),
     #[error(
-        "`git-commit` needs a repository at the top of the workspace; set `defaults.workspace` to `git` or `shared`, \
-         with the repository as the project root"
+        "`git-commit` needs a repository at the top of the workspace; set `defaults.workspace` to `git` or `shared`"
     )]
-    NoRepository,
+    LinkedWorkspace,
+    #[error("`git-commit` needs a repository, and the project root {0} is not the top of one; correct `project_root`")]
+    NoRepository(PathBuf),
     #[error(
         "the project root is the home directory {0}, all of which agents could then read; give the flow a directory of its own"
     )]

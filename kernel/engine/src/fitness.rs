@@ -19,8 +19,10 @@ pub fn check_flow(flow: &Flow, home: &Path, environment: &Environment) -> Result
 
 pub(crate) fn check(flow: &Flow, root: &Path, mode: WorkspaceMode, environment: &Environment) -> Result<()> {
     let commits = flow.stations.iter().any(|station| matches!(station.work, Work::Commit { .. }));
-    if commits && (mode == WorkspaceMode::Linked || !root.join(".git").exists()) {
-        return Err(EngineError::NoRepository);
+    if commits && mode == WorkspaceMode::Linked {
+        return Err(EngineError::LinkedWorkspace);
+    } else if commits && !root.join(".git").exists() {
+        return Err(EngineError::NoRepository(root.canonicalize().unwrap_or(root.to_owned())));
     }
     flow.model_calls().try_for_each(|call| provider::endpoint(flow, call, environment).map(drop))
 }
