@@ -68,7 +68,7 @@ fn replacing_a_listed_script_widens_nothing() {
     let mut trial = Trial::new();
     plant_program(&trial, "project/tool", "#!/bin/sh\n");
     let secret = trial.plant("out/secret", "private");
-    let hidden = trial.plant("project/.env", "hidden");
+    let hidden = trial.plant("project/.aws/key", "hidden");
     trial.world.write("probe", &format!("/usr/bin/id; read a < {secret}; read b < {hidden}; echo $a $b"));
     let replacements = [
         "ln -sf /usr/bin/id tool",
@@ -82,7 +82,7 @@ fn replacing_a_listed_script_widens_nothing() {
     let told = trial.call(&calls, "", "", &format!("bash: {{{listed}]}}")).concat();
     assert!(["uid=", "private", "hidden"].iter().all(|text| !told.contains(text)), "{told}");
     assert_eq!(told.matches("/usr/bin/id: Permission denied").count(), replacements.len(), "{told}");
-    let told = trial.call(&calls, "", "", &format!("readable: ['@out', .env], bash: {{{listed}, id]}}")).concat();
+    let told = trial.call(&calls, "", "", &format!("readable: ['@out', .aws], bash: {{{listed}, id]}}")).concat();
     assert!(told.contains("uid=") && told.contains("private hidden"), "{told}");
 }
 
