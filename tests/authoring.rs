@@ -41,7 +41,7 @@ stations:
     outputs: [same] # OVERLAPPING_OUTPUTS
     deliver: {message: same} # NO_DELIVERY_CHANNEL
   - id: two # DUPLICATE_STATION
-    worker: {kind: harness} # UNSUPPORTED
+    worker: {harness: opencode} # UNSUPPORTED
   - id: three # MISSING_KEY
   - id: four
     worker: {builtin: template, template_file: gone.liquid} # UNREADABLE_FILE

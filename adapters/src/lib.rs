@@ -1,5 +1,6 @@
 //! One module for each outside protocol. None of them knows about SQL or about cards.
 
+pub mod agents;
 pub mod callback;
 pub mod email;
 pub mod formats;

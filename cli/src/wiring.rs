@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use conduit_adapters::{formats, models, webhook};
+use conduit_adapters::{agents, formats, models, webhook};
 use conduit_channels::{EGRESS_KINDS, Mode, check_address, fetcher};
 use conduit_engine::services::Services;
 use conduit_flow::Vendors;
@@ -12,6 +12,7 @@ pub const VENDORS: Vendors = Vendors {
     egress_kinds: EGRESS_KINDS,
     check_address,
     model_protocols: models::PROTOCOLS,
+    harnesses: agents::KINDS,
     formats: formats::FORMATS,
 };
 
@@ -19,6 +20,7 @@ pub fn services() -> Services {
     Services {
         fetcher: fetcher(Mode::Live),
         models: Arc::new(models::HttpModels::default()),
+        harnesses: agents::find,
         formatter: formats::format,
     }
 }

@@ -1,10 +1,12 @@
 //! A scratch project with a home of its own, and ways to run the binary in it.
 
+pub mod agent_api;
 pub mod gateway;
 pub mod github;
 mod http;
 pub mod listener;
 pub mod modelled;
+pub mod programs;
 pub mod receiver;
 mod shipped;
 pub mod slack;

@@ -99,9 +99,8 @@ impl Attacher<'_> {
     }
 
     fn grant(&self, run: &mut Run, flow: &Flow) -> Result<()> {
-        let mut calls = flow.model_calls().filter(|_| self.allowance.spend.usd.is_some());
-        if let Some(call) = calls.find(|call| !flow.source.models.can_price(&call.provider, &call.model, call.draws()))
-        {
+        let mut stations = flow.stations.iter().filter(|_| self.allowance.spend.usd.is_some());
+        if let Some(call) = stations.find_map(|station| station.work.unpriced(&flow.source.models)) {
             return Err(EngineError::Unpriced(call.model.clone()));
         }
         run.allowance = self.allowance.or(run.allowance);

@@ -20,8 +20,9 @@ const SHARED_PAUSE_MAX_MS: Millis = 60_000;
 
 const RAISE: &str = "raise that in the flow, and retry with --rebind";
 
-fn pause_fact(call: &ModelCall) -> String {
-    format!("pause/{}/{}", call.provider, call.model)
+/// A harness's cap is its account's, whatever the model.
+fn pause_fact(station: &Station, call: &ModelCall) -> String {
+    format!("pause/{}/{}", call.provider, if station.work.profile().is_some() { "" } else { &call.model })
 }
 
 fn lineage(card: &Card) -> String {
@@ -31,9 +32,9 @@ fn lineage(card: &Card) -> String {
 }
 
 /// Keeps every run on the host off a model that has just refused one.
-pub(crate) fn share_pause(tx: &Tx, call: &ModelCall, until: Millis, now: Millis) -> Result<()> {
-    let known: Option<Millis> = tx.fact(&pause_fact(call))?;
-    Ok(tx.fact_put(&pause_fact(call), &known.max(Some(until.min(now + SHARED_PAUSE_MAX_MS))))?)
+pub(crate) fn share_pause(tx: &Tx, station: &Station, call: &ModelCall, until: Millis, now: Millis) -> Result<()> {
+    let known: Option<Millis> = tx.fact(&pause_fact(station, call))?;
+    Ok(tx.fact_put(&pause_fact(station, call), &known.max(Some(until.min(now + SHARED_PAUSE_MAX_MS))))?)
 }
 
 impl Pass {
@@ -66,7 +67,9 @@ impl Pass {
         if let Some(closure) = self.daily_cap(tx, now, step)? {
             return Ok(Some(closure));
         }
-        if let Some(until) = tx.fact::<Option<Millis>>(&pause_fact(call))?.flatten().filter(|until| *until > now) {
+        if let Some(until) =
+            tx.fact::<Option<Millis>>(&pause_fact(station, call))?.flatten().filter(|until| *until > now)
+        {
             let why = format!("provider {} is limiting the rate of calls to {}", call.provider, call.model);
             return Ok(Some(Closure { until, why: Some(why) }));
         }
@@ -125,6 +128,10 @@ impl Pass {
             correction: card.correction.clone(),
             is_rework: card.rework_count > 0
                 && (station.track == Track::Detour || card.record().is_some_and(|it| it.checkpoint.is_some())),
+            usd_left: station
+                .work
+                .profile()
+                .and_then(|_| self.ledger.usd_left(&self.run, &self.flow, position, station)),
             idempotency_key,
             lineage: station.work.agent().map(|_| lineage(card)).unwrap_or_default(),
             survivors: (station.track == Track::Root)

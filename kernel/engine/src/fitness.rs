@@ -24,7 +24,8 @@ pub(crate) fn check(flow: &Flow, root: &Path, mode: WorkspaceMode, environment: 
     } else if commits && !root.join(".git").exists() {
         return Err(EngineError::NoRepository(root.canonicalize().unwrap_or(root.to_owned())));
     }
-    flow.model_calls().try_for_each(|call| provider::endpoint(flow, call, environment).map(drop))
+    let works = flow.stations.iter().map(|station| &station.work).filter(|work| work.profile().is_none());
+    works.filter_map(Work::model).try_for_each(|call| provider::endpoint(flow, call, environment).map(drop))
 }
 
 /// Only up to the first command or agent, which may write anything.

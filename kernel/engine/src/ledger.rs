@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use conduit_flow::{Charge, Flow, Limit, Station, StationId, Track};
+use conduit_flow::{Charge, Flow, Limit, Station, StationId, Track, Usd};
 use conduit_store::{Run, StoreError, Tx};
 
 use crate::board::{Position, ROOT};
@@ -67,6 +67,15 @@ impl Ledger {
             let max = flow.budgets.wave_dispatches.filter(|max| self.dispatches >= *max)?;
             Some(format!("its children have been dispatched {max} times (`budgets.per_wave.max_dispatches`)"))
         })
+    }
+
+    pub fn usd_left(&self, run: &Run, flow: &Flow, card: Position, station: &Station) -> Option<Usd> {
+        let own = [(run_limit(run, flow), Some(&self.run)), (flow.budgets.card, self.cards.get(&card))];
+        let wave = (card != ROOT).then_some((flow.budgets.wave, Some(&self.wave)));
+        let subflows =
+            station.enclosures.iter().map(|(id, limit)| (*limit, self.subflows.get(&entrant(flow, id, card))));
+        let left = |(limit, spent): (Limit, Option<&Charge>)| Some(Usd(limit.usd?.0 - spent.map_or(0, |it| it.usd.0)));
+        own.into_iter().chain(wave).chain(subflows).filter_map(left).min()
     }
 
     pub fn stops_card(&self, flow: &Flow, card: Position, station: &Station) -> Option<String> {

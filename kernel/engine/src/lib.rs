@@ -18,6 +18,7 @@ mod environment;
 mod error;
 mod fitness;
 mod flusher;
+pub mod harness;
 mod input;
 mod lease;
 mod ledger;

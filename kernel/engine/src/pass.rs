@@ -199,7 +199,7 @@ impl Pass {
                 self.count_dispatches(tx, position, -1)?;
                 self.moves(now).fail(position, station, setback);
                 if let Some(call) = station.work.model().filter(|_| is_rate_limit) {
-                    share_pause(tx, call, self.board.card(position).release_at, now)?;
+                    share_pause(tx, station, call, self.board.card(position).release_at, now)?;
                 }
             }
             Err(Setback::Paused) => {

@@ -79,8 +79,13 @@ pub(crate) fn charge(flow: &Flow, call: &ModelCall, request: &ModelRequest, repl
         output_tokens: guess(reply.map_or(0, size), images),
         ..Usage::default()
     });
-    let cached = usage.cache_read_tokens as f64 * flow.budgets.cache_read_weight
-        + usage.cache_write_tokens as f64 * flow.budgets.cache_write_weight;
     let usd = reply.and_then(|reply| cost(flow, call, reply)).or_else(|| by_table(flow, call, Some(usage), images));
-    Charge { tokens: usage.input_tokens + usage.output_tokens + cached.ceil() as u64, usd: usd.unwrap_or_default() }
+    Charge { tokens: weighed(flow, usage, [1.0; 2]), usd: usd.unwrap_or_default() }
+}
+
+/// `defaults` are the weights of a token read from the cache and of one written to it.
+pub(crate) fn weighed(flow: &Flow, usage: Usage, defaults: [f64; 2]) -> u64 {
+    let cached = usage.cache_read_tokens as f64 * flow.budgets.cache_read_weight.unwrap_or(defaults[0])
+        + usage.cache_write_tokens as f64 * flow.budgets.cache_write_weight.unwrap_or(defaults[1]);
+    usage.input_tokens + usage.output_tokens + cached.ceil() as u64
 }

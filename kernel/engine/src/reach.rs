@@ -52,7 +52,12 @@ impl Reach {
             secrets,
             lawful_roots: Vec::new(),
             credentials: Vec::new(),
-            all: writable.iter().chain(flow.outside_cwds()).cloned().collect(),
+            all: writable
+                .iter()
+                .chain(flow.outside_cwds())
+                .chain(flow.profiles().flat_map(|it| &it.writable))
+                .cloned()
+                .collect(),
             writable,
         };
         if flow.stations.iter().any(|station| station.work.agent().is_some() || station.work.is_under_law()) {

@@ -11,11 +11,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::environment::Environment;
+use crate::harness::Harnesses;
 
 #[derive(Clone)]
 pub struct Services {
     pub fetcher: Fetcher,
     pub models: Arc<dyn Models>,
+    pub harnesses: Harnesses,
     pub formatter: Formatter,
 }
 

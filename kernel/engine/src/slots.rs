@@ -47,6 +47,11 @@ impl Hands {
         keeper.run(job)
     }
 
+    /// Can tell the driver things while these are busy.
+    pub fn messenger(&self) -> Self {
+        Self { driver: self.driver.clone(), ..Self::default() }
+    }
+
     pub fn tell(&self, visit: &Visit, news: News) {
         let _ = self.driver.as_ref().map(|driver| driver.send(Wake::News(visit.slot, Box::new(news))));
     }

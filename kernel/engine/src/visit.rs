@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::mpsc::Sender;
 use std::time::Duration;
 
-use conduit_flow::StationId;
+use conduit_flow::{StationId, Usd};
 use conduit_store::{Ask, Assignment, Body, Call, CardId, Checkpoint, Question};
 
 use crate::survivors::Survivors;
@@ -29,6 +29,8 @@ pub(crate) struct Visit {
     pub idempotency_key: String,
     /// For an agent: stands for what the card's other stations have made.
     pub lineage: String,
+    /// For a harness: the least that a dollar budget has left.
+    pub usd_left: Option<Usd>,
     /// From an earlier visit; good if nothing that it depends on has changed.
     pub reusable: Option<Checkpoint>,
     /// What this visit has asked so far.

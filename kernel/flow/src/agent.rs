@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use crate::harness::Profile;
 use crate::work::{EnvValue, ModelCall};
 
 #[derive(Clone, Debug, Serialize)]
@@ -23,6 +24,8 @@ pub struct Agent {
 pub enum Runner {
     /// The kernel, under the Law.
     Loop(ToolLoop),
+    /// Another maker's program.
+    Harness(Box<Profile>),
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -66,7 +69,12 @@ impl Agent {
     pub fn tool_loop(&self) -> Option<&ToolLoop> {
         match &self.runner {
             Runner::Loop(tool_loop) => Some(tool_loop),
+            Runner::Harness(_) => None,
         }
+    }
+
+    pub fn profile(&self) -> Option<&Profile> {
+        if let Runner::Harness(profile) = &self.runner { Some(profile) } else { None }
     }
 
     /// Whether it can look at a file that its prompt only names.

@@ -199,6 +199,11 @@ impl<'a> Cursor<'a> {
 }
 
 impl<'a> Fields<'a> {
+    /// Stands for a mapping that was left out.
+    pub fn none(at: Cursor<'a>) -> Self {
+        Self { at, entries: &[] }
+    }
+
     pub fn check_keys(self, known: &[&str], reserved: &[&str]) {
         for Entry { key, span, .. } in self.entries {
             let problem = if known.contains(&key.as_str()) || key.starts_with("x-") {
@@ -243,7 +248,7 @@ impl<'a> Fields<'a> {
     }
 
     pub fn section(self, key: &str, known: &[&str], reserved: &[&str]) -> Fields<'a> {
-        self.get(key).and_then(|at| at.fields(known, reserved)).unwrap_or(Fields { entries: &[], ..self })
+        self.get(key).and_then(|at| at.fields(known, reserved)).unwrap_or(Fields::none(self.at))
     }
 
     /// The one of `keys` that is present.

@@ -170,6 +170,15 @@ fn outline_agent(f: &mut Formatter, label: &str, agent: &Agent) -> fmt::Result {
             row(f, "may run", joined(programs, ", "))?;
             row(f, "limits", format_args!("{:?}, {turns_max} turns, {tokens_max} tokens", agent.call.timeout))
         }
+        Runner::Harness(profile) => {
+            row(f, "starts", format_args!("{} ({})", profile.command.join(" "), profile.name))?;
+            let defined = profile.definition.iter().map(|it| format!("{}, sha256 {}", it.name, it.sha256));
+            row(f, "named agent", joined(defined, ""))?;
+            row(f, "tools", joined(profile.tools.iter().flatten(), ", "))?;
+            row(f, "its state", joined(profile.writable.iter().map(|path| path.0.display()), ", "))?;
+            let silence = profile.silence_max.map(|it| format!(", {it:?} of silence"));
+            row(f, "limits", format_args!("{:?}{}", agent.call.timeout, silence.unwrap_or_default()))
+        }
     }
 }
 

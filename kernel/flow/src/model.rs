@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use crate::binding::Binding;
 use crate::conversation::{Delivery, HoldTimeout};
+use crate::harness::Profile;
 use crate::money::{Limit, Usd};
 use crate::names::{FlowName, RelPath, StationId};
 use crate::source::Source;
@@ -103,6 +104,10 @@ impl Flow {
         })
     }
 
+    pub fn profiles(&self) -> impl Iterator<Item = &Profile> {
+        self.stations.iter().filter_map(|station| station.work.profile())
+    }
+
     pub fn has_law(&self) -> bool {
         self.stations.iter().any(|station| station.work.is_under_law())
     }
@@ -139,8 +144,8 @@ pub struct Budgets {
     /// Of all this flow's runs.
     pub daily: Option<Usd>,
     /// What a token counts for if it was read from a cache, or written to one.
-    pub cache_read_weight: f64,
-    pub cache_write_weight: f64,
+    pub cache_read_weight: Option<f64>,
+    pub cache_write_weight: Option<f64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -6,6 +6,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use crate::harness::Vetted;
 use crate::names::{RelPath, sha256_hex};
 use crate::providers::ModelSettings;
 
@@ -22,6 +23,8 @@ pub struct Source {
     pub scripts: BTreeMap<RelPath, String>,
     /// The extension of each output format that it uses.
     pub formats: BTreeMap<String, String>,
+    /// What the providers made of its agent profiles.
+    pub harnesses: BTreeMap<String, Vetted>,
     /// The manifest that `models` came from, if there was one.
     pub manifest: Option<PathBuf>,
     /// Empty for a flow that calls no model.
@@ -48,6 +51,14 @@ fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
 /// A small text file, with its line ends as on Unix.
 pub fn read_text(path: &Path) -> io::Result<String> {
     decode_text(&read_bounded(path)?).map(|text| text.replace("\r\n", "\n"))
+}
+
+/// What follows a Markdown file's front matter, or all of it.
+pub fn without_front_matter(text: &str) -> String {
+    let mut lines = text.trim().lines();
+    let is_rule = |line: &str| line.trim_end() == "---";
+    let has_front_matter = lines.next().is_some_and(is_rule) && lines.any(is_rule);
+    if has_front_matter { lines.collect::<Vec<_>>().join("\n") } else { text.to_owned() }
 }
 
 /// `None` for anything but a small regular file: large data belongs in `inputs`.

@@ -8,8 +8,10 @@ use serde_json::{Map, Value};
 
 use crate::agent::Agent;
 use crate::conversation::Ask;
+use crate::harness::Profile;
 use crate::model::{Artifact, HostPath};
 use crate::names::RelPath;
+use crate::providers::ModelSettings;
 use crate::schema::Schema;
 use crate::template::Template;
 
@@ -89,6 +91,18 @@ impl Work {
 
     pub fn is_under_law(&self) -> bool {
         self.command().is_some_and(|command| command.under_law) || self.agent().and_then(Agent::tool_loop).is_some()
+    }
+
+    pub fn profile(&self) -> Option<&Profile> {
+        self.agent()?.profile()
+    }
+
+    /// Its call, unless what that costs will be known.
+    pub fn unpriced(&self, models: &ModelSettings) -> Option<&ModelCall> {
+        self.model().filter(|call| match self.profile() {
+            Some(profile) => !profile.vetted.traits.can_price(models, &call.provider, &call.model),
+            None => !models.can_price(&call.provider, &call.model, call.draws()),
+        })
     }
 
     pub fn timeout(&self) -> Option<Duration> {

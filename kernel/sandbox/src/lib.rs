@@ -22,7 +22,7 @@ mod system;
 pub use client::{Keeper, StopHandle};
 pub use host::{Unconfinable, Unenforceable, check_host, check_law};
 pub use keeper::serve;
-pub use output::STDOUT_BYTES_MAX;
+pub use output::{LAST_WORDS_BYTES, STDOUT_BYTES_MAX};
 pub use processes::{forbid_core_dumps, kill_marked};
 pub use protocol::{Exit, Finished, Job, Law, Policy, Stdout, Tier};
 

@@ -10,7 +10,7 @@ use crate::protocol::{Exit, Finished, Job, Stdout};
 pub const STDOUT_BYTES_MAX: usize = 16 << 20;
 const LOG_HEAD_BYTES: usize = 1 << 20;
 const LOG_TAIL_BYTES: usize = 256 << 10;
-const LAST_WORDS_BYTES: usize = 2048;
+pub const LAST_WORDS_BYTES: usize = 2048;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Stream {
@@ -65,7 +65,7 @@ impl<'a> Output<'a> {
         keep_last(if stream == Stream::Out { &mut self.last_out } else { &mut self.last_err }, bytes, LAST_WORDS_BYTES);
         if let (Stream::Out, Some(path)) = (stream, &self.job.stdout) {
             self.stdout_bytes += bytes.len();
-            if self.stdout_bytes <= STDOUT_BYTES_MAX && self.stdout_error.is_none() {
+            if self.stdout_bytes <= self.job.stdout_bytes_max && self.stdout_error.is_none() {
                 self.stdout_error = append(&mut self.stdout, path, bytes).err();
             }
         }
@@ -87,7 +87,7 @@ impl<'a> Output<'a> {
         }
         let stdout = match self.stdout_bytes {
             0 => Stdout::Empty,
-            1..=STDOUT_BYTES_MAX => Stdout::Kept,
+            bytes if bytes <= self.job.stdout_bytes_max => Stdout::Kept,
             _ => Stdout::TooLarge,
         };
         let exit = self.stdout_error.map_or(exit, |error| Exit::Lost(format!("its output could not be kept: {error}")));

@@ -29,6 +29,7 @@ pub struct Job {
     pub log_title: String,
     /// Where to keep standard output whole.
     pub stdout: Option<PathBuf>,
+    pub stdout_bytes_max: usize,
 }
 
 /// A command may read everything outside `hidden`, and write nothing, except as listed. Outside `hidden`, and up

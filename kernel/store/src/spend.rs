@@ -21,7 +21,29 @@ pub struct Usage {
     pub output_tokens: u64,
 }
 
+impl std::ops::Add for Usage {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        self.combine(other, u64::saturating_add)
+    }
+}
+
 impl Usage {
+    /// What has been added to a running total.
+    pub fn since(self, earlier: Self) -> Self {
+        self.combine(earlier, u64::saturating_sub)
+    }
+
+    fn combine(self, other: Self, by: fn(u64, u64) -> u64) -> Self {
+        Self {
+            input_tokens: by(self.input_tokens, other.input_tokens),
+            cache_read_tokens: by(self.cache_read_tokens, other.cache_read_tokens),
+            cache_write_tokens: by(self.cache_write_tokens, other.cache_write_tokens),
+            output_tokens: by(self.output_tokens, other.output_tokens),
+        }
+    }
+
     pub fn total(self) -> u64 {
         self.input_tokens + self.cache_read_tokens + self.cache_write_tokens + self.output_tokens
     }

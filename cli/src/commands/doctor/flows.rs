@@ -23,6 +23,7 @@ impl Checkup {
         for flow in flows {
             let fits = conduit_engine::check_flow(flow, home, &self.environment);
             self.report(format_args!("flow {} can run on this host", flow.name), fits)?;
+            self.harnesses(flow)?;
         }
         let variables: BTreeSet<&str> = flows
             .iter()

@@ -2,6 +2,7 @@
 
 mod drop_in;
 mod flows;
+mod harnesses;
 mod host;
 mod service;
 mod slack;

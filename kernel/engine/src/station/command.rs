@@ -239,9 +239,7 @@ impl Workshop {
     /// The end of what a failed command printed, and what to do if that was a denial.
     fn quote(&self, command: &Command, last_words: &str) -> String {
         let masked = mask(&self.environment, &command.env, last_words);
-        let lines: Vec<&str> = masked.lines().filter(|line| !line.trim().is_empty()).collect();
-        let mut quoted: String =
-            lines.iter().rev().take(QUOTED_LINES_MAX).rev().flat_map(|line| ["\n", line]).collect();
+        let mut quoted = last_lines(&masked);
         if DENIALS.iter().any(|denial| masked.to_lowercase().contains(denial)) {
             if command.under_law {
                 quoted += "\nUnder the Law a command writes only its card's paths and $TMPDIR, and reads only the workspace, \
@@ -272,6 +270,12 @@ pub(super) fn mask(environment: &Environment, variables: &BTreeMap<String, EnvVa
     secrets.fold(text.to_owned(), |text, secret| text.replace(&secret, "***").replace(&in_json(&secret), "***"))
 }
 
+/// Each on a new line.
+pub(super) fn last_lines(text: &str) -> String {
+    let lines: Vec<&str> = text.lines().filter(|line| !line.trim().is_empty()).collect();
+    lines.iter().rev().take(QUOTED_LINES_MAX).rev().flat_map(|line| ["\n", line]).collect()
+}
+
 pub(super) fn too_large() -> io::Error {
     io::Error::other(format!("it printed more than {} MiB; have it write a file instead", STDOUT_BYTES_MAX >> 20))
 }
@@ -292,5 +296,6 @@ pub(super) fn plain_job(site: &Site, cwd: PathBuf, log_title: String) -> Job {
         log: site.logs.next(),
         log_title,
         stdout: None,
+        stdout_bytes_max: STDOUT_BYTES_MAX,
     }
 }

@@ -17,7 +17,7 @@ use crate::slots::Hands;
 use crate::visit::{Bill, Setback, Verdict, Visit};
 
 /// Of each of the prompt and the reply.
-const LOGGED_BYTES_MAX: usize = 64 << 10;
+pub(super) const LOGGED_BYTES_MAX: usize = 64 << 10;
 const INCOMPATIBLE: &str = "model-incompatible";
 
 impl Workshop {

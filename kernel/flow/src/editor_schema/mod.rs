@@ -4,6 +4,7 @@
 //! of every place named here, and fails on any difference. Which keys go together is left to the loader.
 
 mod channels;
+mod profile;
 mod shapes;
 mod station;
 
@@ -22,6 +23,7 @@ pub fn flow(vendors: Vendors) -> Value {
         ("flow_version", count(), "Part of every checkpoint's stamp"),
         ("project_root", text(), "What commands see in their workspace; by default the flow's directory"),
         ("prerequisites", list(text()), "Debian packages that the commands need, which `conduit doctor` checks"),
+        ("agents", map(profile::profile(vendors)), "Profiles of agent programs, by name"),
         ("stations", list(station::station(vendors)), "The steps, starting with the first"),
         ("terminal_lanes", list(choice(&["done", "scrap", "hold"])), "The endings that `next` may name"),
         ("budgets", budgets(), "Limits on tokens, dollars and time"),

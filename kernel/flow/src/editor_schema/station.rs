@@ -40,6 +40,7 @@ pub fn station(vendors: Vendors) -> Value {
         ("worker", worker(), "A command, a model, an agent, a template or a subflow"),
         ("next", text(), "A station or a terminal lane"),
         ("wip", count(), "Cards of one run here at once"),
+        ("overlap", flag(), "False lets in one card at a time, whatever `wip` says"),
         ("effectful", flag(), "It does something that must not happen twice"),
         ("on_failure", choice(&["hold", "scrap"]), "Where the card goes once the station has failed for good"),
         ("inputs", list(text()), "Files or directories that it reads"),
@@ -72,7 +73,11 @@ fn worker() -> Value {
         ("timeout_seconds", number(), "For each command, 120 by default"),
     ]);
     object([
-        ("kind", choice(&["deterministic", "transform", "agentic", "subflow"]), "Needed for an agent or a subflow"),
+        (
+            "kind",
+            choice(&["deterministic", "transform", "agentic", "harness", "subflow"]),
+            "Needed for an agent or a subflow",
+        ),
         ("role", text(), "Names it in the status, and its prompt under prompts/"),
         ("command", text(), "The program; there is no shell"),
         ("args", list(text()), "Its exact arguments"),
@@ -96,6 +101,10 @@ fn worker() -> Value {
         ("max_turns", count(), "Model calls in one attempt, 50 by default"),
         ("max_tokens", count(), "Tokens in one attempt, 2,000,000 by default"),
         ("bash", bash, "What the Bash tool may do"),
+        ("harness", text(), "A profile under `agents`, or `claude` or `codex`"),
+        ("agent", text(), "For a harness: a named agent, defined in agents/NAME.md"),
+        ("unrestricted_tools", flag(), "The harness keeps all its tools"),
+        ("idle_timeout_seconds", number(), "How long the harness may print nothing"),
         ("builtin", choice(&["template"]), "Fill a template"),
         ("template", text(), "A Liquid template"),
         ("template_file", text(), "A file that holds the template"),

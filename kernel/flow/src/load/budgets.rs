@@ -33,7 +33,7 @@ pub(super) fn read(top: Fields, is_subflow: bool) -> Stated {
 
     let wall_clock = run.get("wall_clock_minutes").and_then(|at| at.duration(MINUTE));
     let no_progress = liveness.get("no_progress_minutes").and_then(|at| at.duration(MINUTE));
-    let weight = |key, max| weights.get(key).and_then(|at| at.fraction(0.0..=max)).unwrap_or(1.0);
+    let weight = |key, max| weights.get(key).and_then(|at| at.fraction(0.0..=max));
     let budgets = Budgets {
         wall_clock: wall_clock.unwrap_or(WALL_CLOCK_DEFAULT),
         attempts_max: card.get("max_execution_attempts").and_then(Cursor::count).unwrap_or(ATTEMPTS_DEFAULT),

@@ -9,6 +9,7 @@ use super::{Context, check, output_schema};
 use crate::cursor::{Cursor, Fields, suggestion};
 use crate::problem::Code;
 use crate::providers::DEFAULT_PROVIDER;
+use crate::source::without_front_matter;
 use crate::template::Template;
 use crate::work::{Form, ImageInput, ModelCall};
 
@@ -171,11 +172,7 @@ fn skill(at: Cursor, context: &Context) -> Option<String> {
         let fix = "keep each skill's text files in `skills/NAME`, beside the flow";
         context.file(dir.join(path)).map_or_else(|why| at.fail(Code::UnreadableFile, unreadable(why), fix), Some)
     };
-    let main = read(Path::new("SKILL.md"))?;
-    let mut lines = main.trim().lines();
-    let is_rule = |line: &str| line.trim_end() == "---";
-    let has_front_matter = lines.next().is_some_and(is_rule) && lines.any(is_rule);
-    let body = if has_front_matter { lines.collect::<Vec<_>>().join("\n") } else { main.clone() };
+    let body = without_front_matter(&read(Path::new("SKILL.md"))?);
     if body.trim().is_empty() {
         return at.fail(Code::InvalidValue, format!("`skills/{name}/SKILL.md` is empty"), "write it, or do without");
     }

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::Vendors;
 use super::check::CapPolicy;
+use super::profiles::Profiles;
 use crate::cursor::Cursor;
 use crate::names::RelPath;
 use crate::problem::Code;
@@ -45,6 +46,8 @@ pub(super) struct Context<'l> {
     pub attempts_max: u32,
     pub skill_bytes_max: usize,
     pub needs_prices: bool,
+    /// This file's, and its callers'.
+    pub profiles: Profiles,
 }
 
 impl Context<'_> {
@@ -76,6 +79,15 @@ impl Context<'_> {
         let fix = "give the path from the flow file's directory";
         self.file(name)
             .map_or_else(|why| at.fail(Code::UnreadableFile, format!("cannot read `{name}`: {why}"), fix), Some)
+    }
+
+    /// Absolute.
+    pub fn dir_named_at(&self, at: Cursor) -> Option<PathBuf> {
+        let dir: PathBuf = self.on_disk(&self.stored_name(at.text()?.as_ref())).components().collect();
+        if self.vendors.is_some() && !dir.is_dir() {
+            return at.expected("a directory", format!("create {}, or correct the path", dir.display()));
+        }
+        Some(dir)
     }
 
     /// The names of the files in `dir`, in order, without hidden ones.

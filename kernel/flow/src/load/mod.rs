@@ -12,10 +12,12 @@ mod check;
 mod context;
 mod egress;
 mod graph;
+mod harness;
 mod implied;
 mod ingress;
 mod lower;
 mod output_schema;
+mod profiles;
 mod rework;
 mod skip;
 mod station;
@@ -30,6 +32,7 @@ use std::path::{Path, PathBuf};
 
 use crate::binding::Binding;
 use crate::cursor::{Cursor, Fields, read_document};
+use crate::harness::HarnessKind;
 use crate::manifest::Manifest;
 use crate::model::{Address, Flow, HostPath, OnDepScrap, Purpose, Security, WorkspaceMode};
 use crate::problem::{Code, Rejected};
@@ -51,6 +54,7 @@ pub struct Vendors {
     /// Says what to correct in an egress entry that its adapter cannot read.
     pub check_address: fn(&Address) -> Result<(), String>,
     pub model_protocols: &'static [Protocol],
+    pub harnesses: &'static [HarnessKind],
     /// Each with the extension of its files.
     pub formats: &'static [(&'static str, &'static str)],
 }
@@ -104,6 +108,7 @@ fn compile(shown_path: &Path, source: Source, vendors: Option<Vendors>) -> Resul
         attempts_max: 0,
         skill_bytes_max: SKILL_BYTES_DEFAULT,
         needs_prices,
+        profiles: profiles::Profiles::new(),
     };
     let mut flow = read_document(shown_path, &text, |root| flow(root, outermost))?;
     flow.source = source.into_inner();
@@ -118,6 +123,7 @@ const TOP_KEYS: &[&str] = &[
     "flow_version",
     "project_root",
     "prerequisites",
+    "agents",
     "stations",
     "terminal_lanes",
     "budgets",
@@ -152,6 +158,7 @@ fn flow(root: Cursor, mut context: Context) -> Option<Flow> {
         (context.can_deliver, context.can_ask) = (takes(Purpose::Delivery), takes(Purpose::Hitl));
         context.project_root = project_root(top, &context);
     }
+    context.profiles.extend(profiles::read(top, &context));
     let declared = top.require("stations").and_then(|stations| station::read_all(stations, &context));
     let (stations, input) = declared.and_then(|declared| graph::connect(declared, top.get("terminal_lanes"))).unzip();
     if let Some((at, stations)) = channels.get("egress").zip(stations.as_ref()).filter(|_| context.depth == 0) {

@@ -19,6 +19,7 @@ const KEYS: &[&str] = &[
     "worker",
     "next",
     "wip",
+    "overlap",
     "effectful",
     "on_failure",
     "inputs",
@@ -167,7 +168,8 @@ pub(super) fn read_all<'a>(at: Cursor<'a>, context: &Context) -> Option<Vec<Decl
 }
 
 fn read<'a>(item: Cursor<'a>, context: &Context) -> Option<Declared<'a>> {
-    let fields = item.fields(KEYS, &["overlap"])?;
+    let fields = item.fields(KEYS, &[])?;
+    let may_overlap = fields.get("overlap").and_then(Cursor::flag) != Some(false);
     let network = fields.get("network_egress").and_then(worker::allows_network).or(context.network);
     let (inputs, mut outputs) = artifacts(fields);
     outputs.retain(|output| selection_path(fields).as_ref() != Some(&output.file.path));
@@ -183,7 +185,7 @@ fn read<'a>(item: Cursor<'a>, context: &Context) -> Option<Declared<'a>> {
     let fan_out = fields.get("fan_out").and_then(|at| at.integer(1..=CHILDREN_MAX));
     check_shape(fields, worker.as_ref(), gate.as_ref(), outputs.len());
     Some(Declared {
-        wip: fields.get("wip").and_then(Cursor::count).unwrap_or(1),
+        wip: fields.get("wip").and_then(Cursor::count).filter(|_| may_overlap).unwrap_or(1),
         attempts_max: context.attempts_max,
         effectful,
         holds_on_failure: on_failure.unwrap_or(effectful),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
-use super::{Context, agent, call, output_schema, subflow};
+use super::{Context, agent, call, harness, output_schema, subflow};
 use crate::cursor::{Cursor, Fields};
 use crate::model::{Artifact, Flow, HostPath};
 use crate::names::RelPath;
@@ -42,6 +42,7 @@ enum Kind {
     Deterministic,
     Transform,
     Agentic,
+    Harness,
     Subflow,
 }
 
@@ -51,13 +52,13 @@ pub(super) fn read(at: Cursor, post: &Post, context: &Context) -> Option<Worker>
         ("deterministic", Kind::Deterministic),
         ("transform", Kind::Transform),
         ("agentic", Kind::Agentic),
+        ("harness", Kind::Harness),
         ("subflow", Kind::Subflow),
     ];
     let has_any = |keys: &[&str]| keys.iter().any(|key| fields.get(key).is_some());
     let kind = match fields.get("kind") {
-        Some(at) if at.text()? == "harness" => return at.unsupported("harnesses"),
         Some(at) => at.choice(&kinds)?,
-        None if let Some(at) = fields.get("harness") => return at.unsupported("harnesses"),
+        None if has_any(&["harness"]) => Kind::Harness,
         None if !has_any(&["command"]) && has_any(&["model", "prompt", "prompt_file"]) => Kind::Transform,
         None => Kind::Deterministic,
     };
@@ -72,6 +73,10 @@ pub(super) fn read(at: Cursor, post: &Post, context: &Context) -> Option<Worker>
         (Kind::Agentic, _) => {
             check_keys(&[call::KEYS, agent::KEYS, agent::LOOP_KEYS].concat(), &["output_schema"]);
             (Work::Make(Labour::Agent(Box::new(agent::agentic(fields, post, context)?))), None)
+        }
+        (Kind::Harness, _) => {
+            check_keys(&harness::keys(), &["output_schema"]);
+            (Work::Make(Labour::Agent(Box::new(harness::read(fields, post, context)?))), None)
         }
         (Kind::Subflow, _) => {
             check_keys(subflow::KEYS, &[]);

@@ -4,6 +4,10 @@ mod bash;
 mod briefing;
 mod command_line;
 mod files;
+mod following;
+mod harness;
+mod invocation;
+mod memo;
 mod prompted;
 mod summary;
 mod tool_loop;
@@ -56,6 +60,7 @@ impl Workshop {
         let mut shift = Shift { shop: self, station, agent, visit, bounds, checkpoint, hands, kept_at };
         match &agent.runner {
             Runner::Loop(tool_loop) => shift.converse(tool_loop),
+            Runner::Harness(profile) => shift.delegate(profile),
         }
     }
 }
@@ -65,13 +70,18 @@ impl Shift<'_> {
         command::mask(&self.shop.environment, &self.agent.env, text)
     }
 
-    /// For the journal.
-    fn note(&self, kind: &'static str, detail: &str) {
+    /// Masked, and short enough for the journal or a card's reason.
+    fn brief(&self, detail: &str) -> String {
         let mut detail = self.mask(detail);
         if detail.len() > NOTED_BYTES_MAX {
             detail.replace_range(detail.floor_char_boundary(NOTED_BYTES_MAX).., "…");
         }
-        self.hands.tell(self.visit, News::Note(kind, detail));
+        detail
+    }
+
+    /// For the journal.
+    fn note(&self, kind: &'static str, detail: &str) {
+        self.hands.tell(self.visit, News::Note(kind, self.brief(detail)));
     }
 
     /// For `conduit logs`, where several agents may take turns. Nothing depends on it.

@@ -19,7 +19,8 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(600);
 const CALLS_A_TURN_MAX: usize = 32;
 const CUT_OFF: &str =
     "Your reply ran past the limit on its length, and nothing in it was done. Go on in smaller steps.";
-const RESTARTED: &str = "The machine has restarted, and the last changes to files may be lost. Check them, and go on.";
+pub(super) const RESTARTED: &str =
+    "The machine has restarted, and the last changes to files may be lost. Check them, and go on.";
 
 struct Conversation<'s, 'a> {
     shift: &'s mut Shift<'a>,

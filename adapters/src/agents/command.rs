@@ -1,0 +1,233 @@
+//! Any agent program that a profile can describe: a prompt in, and JSON, JSON Lines or text out.
+
+use conduit_engine::harness::{Account, Errand, Event, Harness, Launch, Reader, Trouble};
+use conduit_flow::json::{self, Document, JsonPath};
+use conduit_flow::{HarnessKind, Key, Objection, Shape, Traits};
+use conduit_store::Usage;
+use serde_json::{Map, Value};
+
+use super::{count, prompt_with_definition, texts};
+
+const PROMPT: &str = "prompt";
+const SESSION: &str = "session_id";
+const MODEL: &str = "model";
+/// Linux's limit, less the byte that ends it.
+const ARGUMENT_BYTES_MAX: usize = (128 << 10) - 1;
+const ANSWER_BYTES_MAX: usize = 16 << 20;
+
+const PARSE_KEYS: &[Key] = &[
+    Key("format", Shape::Choice(&["text", "json", "jsonl"]), "What it prints; `text` by default"),
+    Key("text", Shape::Text, "The path of its final answer"),
+    Key(SESSION, Shape::Text, "The path of the id that resumes it"),
+    Key("tokens_input", Shape::Text, "The path of the tokens that it sent"),
+    Key("tokens_output", Shape::Text, "The path of the tokens that it received"),
+    Key("cost_usd", Shape::Text, "The path of its cost"),
+    Key("error_when", Shape::Text, "The path of a value that is there only if it failed"),
+];
+
+pub const KIND: HarnessKind = HarnessKind {
+    name: "command",
+    aliases: &[],
+    keys: &[
+        Key("prompt_via", Shape::Choice(&["argv", "stdin"]), "`argv` if `args` hold `{{ prompt }}`, and else `stdin`"),
+        Key("args", Shape::Texts, "Exact arguments, with `{{ prompt }}` and `{{ model }}` filled in"),
+        Key("resume_args", Shape::Texts, "Added to go on with `{{ session_id }}`"),
+        Key("parse", Shape::Section(PARSE_KEYS), "How to read what it prints"),
+    ],
+    vet,
+};
+
+fn vet(settings: &Map<String, Value>) -> Result<Traits, Objection> {
+    let settings = Value::from(settings.clone());
+    let object = |at: &[&'static str], problem: &str, fix: &str| {
+        Err(Objection { at: at.to_vec(), problem: problem.to_owned(), fix: fix.to_owned() })
+    };
+    for (key, known) in [("args", [PROMPT, MODEL]), ("resume_args", [SESSION, MODEL])] {
+        if let Some(name) = placeholders(&settings[key]).iter().find(|name| !known.contains(&name.as_str())) {
+            let fix = format!("use `{{{{ {} }}}}` or `{{{{ {} }}}}`", known[0], known[1]);
+            return object(&[key], &format!("nothing fills `{{{{ {name} }}}}` here"), &fix);
+        }
+    }
+    if settings["prompt_via"] == "stdin" && uses(&settings["args"], PROMPT) {
+        return object(&["prompt_via"], "`args` hold the prompt too", "write `argv`, or take it out of `args`");
+    }
+    let parse = &settings["parse"];
+    for Key(key, ..) in PARSE_KEYS.iter().skip(1).filter(|key| parse.get(key.0).is_some()) {
+        if is_text(parse) {
+            return object(&["parse", key], "plain text has no paths", "set `format` to `json` or `jsonl`");
+        }
+        if steps(&parse[key]).is_none() {
+            return object(&["parse", key], "this is no path", "write keys and indexes with dots, as in `usage.0.in`");
+        }
+    }
+    if settings.get("resume_args").is_some() && parse.get(SESSION).is_none() && uses(&settings["resume_args"], SESSION)
+    {
+        return object(&["resume_args"], "no session id is read from the program", "add `parse.session_id`");
+    }
+    let reports_usage = ["tokens_input", "tokens_output"].iter().any(|key| parse.get(key).is_some());
+    Ok(Traits { reports_usage, reports_cost: parse.get("cost_usd").is_some(), ..Traits::default() })
+}
+
+fn is_text(parse: &Value) -> bool {
+    parse.get("format").is_none_or(|format| format == "text")
+}
+
+fn steps(path: &Value) -> Option<Vec<String>> {
+    let path = path.as_str()?;
+    format!("$.{}", path.strip_prefix("$.").unwrap_or(path)).parse().ok().map(|JsonPath(steps)| steps)
+}
+
+/// In one pass, so that nothing in a value is taken for a placeholder.
+fn fill(mut template: &str, mut value: impl FnMut(&str) -> String) -> String {
+    let mut filled = String::new();
+    while let Some((before, (name, rest))) =
+        template.split_once("{{").and_then(|(it, rest)| Some((it, rest.split_once("}}")?)))
+    {
+        filled = filled + before + &value(name.trim());
+        template = rest;
+    }
+    filled + template
+}
+
+fn placeholders(args: &Value) -> Vec<String> {
+    let mut names = Vec::new();
+    for arg in texts(args) {
+        fill(&arg, |name| names.push_mut(name.to_owned()).clone());
+    }
+    names
+}
+
+fn uses(args: &Value, name: &str) -> bool {
+    placeholders(args).iter().any(|used| used == name)
+}
+
+pub struct Adapter;
+
+impl Harness for Adapter {
+    fn launch(&self, errand: &Errand) -> Result<Launch, String> {
+        let (settings, prompt) = (Value::from(errand.profile.vetted.settings.clone()), prompt_with_definition(errand));
+        let mut templates = texts(&settings["args"]);
+        templates.extend(errand.session.into_iter().flat_map(|_| texts(&settings["resume_args"])));
+        if errand.profile.model.is_none() && uses(&templates.clone().into(), MODEL) {
+            return Err("its arguments hold `{{ model }}`, and no `model` is set".to_owned());
+        }
+        let is_placed = uses(&settings["args"], PROMPT);
+        if settings["prompt_via"] == "argv" && !is_placed {
+            templates.push(format!("{{{{{PROMPT}}}}}"));
+        }
+        // A space keeps it from being read as an option. No argument can hold a NUL.
+        let in_argv = format!("{}{}", if prompt.starts_with('-') { " " } else { "" }, prompt.replace('\0', "\u{fffd}"));
+        let value = |name: &str| match name {
+            PROMPT => in_argv.clone(),
+            SESSION => errand.session.unwrap_or_default().to_owned(),
+            _ => errand.profile.model.clone().unwrap_or_default(),
+        };
+        let args: Vec<String> = templates.iter().map(|template| fill(template, value)).collect();
+        if let Some(size) = args.iter().map(String::len).find(|size| *size > ARGUMENT_BYTES_MAX) {
+            return Err(format!(
+                "its prompt makes an argument of {size} bytes, and Linux allows {ARGUMENT_BYTES_MAX}; \
+                 use `prompt_via: stdin`, or name large inputs instead of printing them"
+            ));
+        }
+        let stdin = (!is_placed && settings["prompt_via"] != "argv").then_some(prompt);
+        Ok(Launch { args, stdin, ..Launch::default() })
+    }
+
+    fn reader(&self, errand: &Errand) -> Box<dyn Reader> {
+        let settings = &errand.profile.vetted.settings;
+        let parse = settings.get("parse").cloned().unwrap_or_default();
+        Box::new(Printed { parse, resumes: settings.contains_key("resume_args"), ..Printed::default() })
+    }
+}
+
+#[derive(Default)]
+struct Printed {
+    parse: Value,
+    resumes: bool,
+    /// All of it, or for JSON Lines the last record.
+    whole: String,
+    is_too_long: bool,
+    /// The last value at each of the paths, by its key in `parse`.
+    found: Map<String, Value>,
+}
+
+impl Printed {
+    fn select_from(&mut self, record: &Document) {
+        for Key(key, ..) in PARSE_KEYS.iter().skip(1) {
+            let value = steps(&self.parse[key]).and_then(|steps| json::parse_tree(record.get(&steps)?).ok());
+            self.found.extend(value.filter(|value: &Value| !value.is_null()).map(|value| ((*key).to_owned(), value)));
+        }
+    }
+
+    fn text(&self, key: &str) -> Option<String> {
+        self.found.get(key).map(|value| value.as_str().map_or_else(|| value.to_string(), str::to_owned))
+    }
+
+    fn number(&self, key: &str) -> Option<f64> {
+        self.text(key)?.parse().ok().filter(|number: &f64| number.is_finite() && *number >= 0.0)
+    }
+
+    /// Programs print notices before their JSON, which then starts on a line of its own.
+    fn read_document(&mut self) -> bool {
+        const STARTS_TRIED_MAX: usize = 16;
+        let whole = std::mem::take(&mut self.whole);
+        let starts = whole.match_indices('\n').map(|(at, _)| &whole[at + 1..]).filter(|it| it.starts_with(['{', '[']));
+        let Some(document) =
+            [&*whole].into_iter().chain(starts).take(STARTS_TRIED_MAX).find_map(|it| Document::parse(it).ok())
+        else {
+            return false;
+        };
+        self.select_from(&document);
+        self.whole = document.text().to_owned();
+        true
+    }
+
+    fn ending(&self, is_readable: bool, exit_code: Option<i32>) -> Option<Result<String, Trouble>> {
+        let failed = |why: &str| Some(Err(Trouble::Failed(why.to_owned())));
+        let is_set = |error: &String| !["false", "", "0", "[]", "{}"].contains(&error.as_str());
+        match (self.text("error_when").filter(is_set), self.parse["text"].as_str()) {
+            _ if exit_code.is_none() => None,
+            (Some(error), _) if error == "true" => failed(&self.text("text").unwrap_or("it gave no reason".to_owned())),
+            (Some(error), _) => failed(&error),
+            _ if exit_code != Some(0) => None,
+            _ if self.is_too_long => failed(&format!("it printed more than {} MiB", ANSWER_BYTES_MAX >> 20)),
+            _ if !is_readable => failed("it printed no JSON"),
+            (_, Some(path)) => self.text("text").map(Ok).or_else(|| failed(&format!("it printed nothing at `{path}`"))),
+            (_, None) => Some(Ok(self.whole.clone())),
+        }
+    }
+}
+
+impl Reader for Printed {
+    fn take(&mut self, line: &str) -> Vec<Event> {
+        if self.parse["format"] != "jsonl" {
+            self.is_too_long |= self.whole.len() + line.len() >= ANSWER_BYTES_MAX;
+            self.whole.extend([line, "\n"].into_iter().filter(|_| !self.is_too_long));
+        } else if let Ok(record) = Document::parse(line) {
+            self.select_from(&record);
+            line.clone_into(&mut self.whole);
+        }
+        vec![Event::Said(line.to_owned())]
+    }
+
+    fn finish(mut self: Box<Self>, exit_code: Option<i32>) -> Account {
+        let is_readable = match self.parse["format"].as_str() {
+            Some("json") => self.read_document(),
+            Some("jsonl") => !self.whole.is_empty(),
+            _ => true,
+        };
+        let [input, output] =
+            ["tokens_input", "tokens_output"].map(|key| self.number(key).map(|it| count(&(it as u64).into())));
+        let (input_tokens, output_tokens) = (input.unwrap_or_default(), output.unwrap_or_default());
+        // Without an id, `resume_args` such as `--continue` find the session themselves.
+        let session = if self.parse.get(SESSION).is_some() { self.text(SESSION) } else { Some(String::new()) };
+        Account {
+            // The agent may have chosen it, and it must not pass for an option.
+            session: session.filter(|id| self.resumes && !id.starts_with('-') && !id.contains('\0')),
+            usage: input.or(output).map(|_| Usage { input_tokens, output_tokens, ..Usage::default() }),
+            cost_usd: self.number("cost_usd"),
+            ending: self.ending(is_readable, exit_code),
+            ..Account::default()
+        }
+    }
+}
