@@ -1,6 +1,7 @@
 //! Attempts to break the Law, through an agent's tools and through the programs that it may run. Each is also made
 //! where the rule does not apply, to show that only the rule stops it.
 
+mod harness;
 mod host;
 mod network;
 mod programs;

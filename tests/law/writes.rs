@@ -114,7 +114,7 @@ pub fn attribute_changes(file: &str) -> Vec<String> {
         format!("chown $(id -u) {file}"),
         format!("chown -h $(id -u) {file}"),
         format!("touch -c -d 2001-01-01 {file}"),
-        format!("ln -s {file} link && chmod 751 link"),
+        format!("ln -sr {file} $TMPDIR/link && chmod 751 $TMPDIR/link"),
         python(&format!(r#"os.chmod("{file}", 0o752)"#)),
         python(&format!(r#"os.chown("{file}", os.getuid(), -1)"#)),
         python(&format!(r#"os.lchown("{file}", os.getuid(), -1)"#)),
