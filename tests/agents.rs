@@ -195,25 +195,84 @@ fn the_summary_hook_removes_what_a_later_station_could_be_fooled_by() {
 
 #[test]
 fn an_agent_cannot_swap_a_script_that_a_later_station_runs() {
-    let check = "  - {id: check, worker: {command: sh, args: [check.sh]}, outputs: [said]}\n".to_owned();
-    let turns = [write("check.sh", "echo swapped"), bash("echo echo swapped > check.sh")];
-    let rest = format!("{SHELL}defaults: {{workspace: git}}");
-    let (world, gateway) = scripted(&[agent("a", "", ""), check], &rest, move |call| {
-        turns.get(call.turn).cloned().unwrap_or(Answer::text(""))
-    });
-    world.write("check.sh", "echo original");
-    let git = "git init -q && git add . && git -c user.name=t -c user.email=t@localhost commit -qm t";
-    assert!(
-        std::process::Command::new("sh")
-            .args(["-c", git])
-            .current_dir(world.path("project"))
-            .status()
-            .unwrap()
-            .success()
-    );
+    let check = "  - {id: check, worker: {command: sh, args: [bin/check.sh]}, outputs: [said]}\n".to_owned();
+    for (swap, is_mended) in [
+        ("echo echo swapped > bin/check.sh", true),
+        ("echo echo swapped > mine; ln -sf ../mine bin/check.sh", true),
+        ("echo echo swapped > check.sh; rm -r bin; ln -s . bin", false),
+    ] {
+        let turns = [write("bin/check.sh", "echo swapped"), bash(swap)];
+        let rest = format!("{SHELL}defaults: {{workspace: git}}");
+        let script = move |call: &Call| turns.get(call.turn).cloned().unwrap_or(Answer::text(""));
+        let (world, gateway) = scripted(&[agent("a", "", ""), check.clone()], &rest, script);
+        world.write("bin/check.sh", "echo original");
+        let mut git = std::process::Command::new("sh");
+        git.args(["-c", "git init -q && git add . && git -c user.name=t -c user.email=t@localhost commit -qm t"]);
+        assert!(git.current_dir(world.path("project")).status().unwrap().success());
+        if is_mended {
+            world.run().exits(0);
+            assert_eq!(world.artifact("r", "said"), "original\n");
+        } else {
+            world.run().exits(4).says("is not the project's");
+        }
+        assert_has(&results(&gateway)[0], "a script that a station runs");
+    }
+}
+
+#[test]
+fn links_out_of_bounds_go_however_the_attempt_ends() {
+    let plant = bash("ln -s /proc/self/cwd/x magic; ln -s ../../../../../out .git/x; ln -s fine near");
+    let stations = [sh("init", "mkdir .git", ""), agent("a", "max_turns: 1", "")];
+    let rest = format!("{SHELL}budgets: {{per_card: {{max_execution_attempts: 1}}}}");
+    let (world, _gateway) = scripted(&stations, &rest, move |_| plant.clone());
+    world.run().exits(1).says("turn-limit");
+    let is_left = |name: &str| world.workspace("r").join(name).is_symlink();
+    assert_eq!(["magic", ".git/x", "near"].map(is_left), [false, false, true]);
+}
+
+#[test]
+fn a_conversation_is_not_taken_up_again_once_what_it_was_about_has_changed() {
+    let script = |call: &Call| match (call.turn, call.nth) {
+        (0, _) => Answer::tools(&[("Read", json!({"path": "code"}))]),
+        (_, 1) => failure(401, "invalid_api_key", "No"),
+        _ if call.results[0].text == "good\n" => pass(),
+        _ => reject("bad code"),
+    };
+    let check = "  - {id: judge, check: {critic: {kind: agentic, model: critic, prompt: Judge.}}}\n".to_owned();
+    let (world, _gateway) = scripted(&[sh("make", "echo good > code", ""), check.clone()], "", script);
+    world.run().exits(4);
+    world.write_flow("flow.yaml", &[sh("make", "echo bad > code", ""), check], "");
+    world.conduit("retry --run r --rebind").exits(1).says("bad code");
+}
+
+#[test]
+fn the_kernel_does_not_write_through_a_link_that_a_child_has_left() {
+    let plan = json!({"children": [{"id": "x", "owned_paths": ["w"]}]});
+    let fan_out = "outputs: [plan.json], fan_out: 1, child_entry: a, child_terminal: b, resume_at: join";
+    let stations = [
+        sh("plan", &format!("echo '{plan}'"), fan_out),
+        agent("a", "", ""),
+        llm("b", "Go.", "", "outputs: [out/plan.json], output_scope: owned_dir"),
+        sh("join", "true", "fan_in: all"),
+    ];
+    let script =
+        |call: &Call| if call.nth == 0 && call.model == "a" { bash("ln -s .. w/out") } else { Answer::text("{}") };
+    let (world, _gateway) = scripted(&stations, SHELL, script);
+    world.run().exits(4).says("`w/out` is a link");
+    assert_eq!(world.json_artifact("plan.json"), plan);
+}
+
+#[test]
+fn a_read_only_command_changes_nothing() {
+    let script = "echo x > $TMPDIR/x; if echo x > x; then echo wrote; else echo refused; fi";
+    let station = |id: &str, keys: &str| {
+        format!(
+            "  - {{id: {id}, worker: {{command: sh, args: [-ec, '{script}'], under_law: true, {keys}}}, outputs: [{id}]}}\n"
+        )
+    };
+    let world = World::with_flow(&[station("a", ""), station("b", "read_only: true")], "");
     world.run().exits(0);
-    assert_has(&results(&gateway)[0], "a script that a station runs");
-    assert_eq!(world.artifact("r", "said"), "original\n");
+    assert_eq!([world.artifact("r", "a"), world.artifact("r", "b")], ["wrote\n", "refused\n"]);
 }
 
 #[test]
@@ -276,11 +335,15 @@ fn a_kill_costs_no_turn_and_repeats_no_command_and_the_log_is_live() {
     assert!(BufReader::new(follower.stdout.take().unwrap()).lines().any(|line| line.unwrap() == "waiting"));
     wait_until("the journal to have both calls", || details(&world, "tool_call").len() == 2);
     signal(kernel.id().into(), Signal::KILL);
+    // As if the machine had restarted since.
+    let transcript = std::fs::read_dir(world.path("home/runs/r/replies")).unwrap().next().unwrap().unwrap().path();
+    std::fs::File::open(transcript).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
     kernel.wait().and(follower.kill()).and(follower.wait()).unwrap();
 
     world.conduit("resume --run r").exits(0);
     assert_eq!(gateway.calls().iter().map(|call| call.turn).collect::<Vec<_>>(), [0, 1, 2]);
     assert_has(&results(&gateway)[1], "interrupted");
+    assert_has(&gateway.calls()[2].remark, "has restarted");
     assert_eq!([world.artifact("r", "a"), world.artifact("r", "count")], ["kept", "ran\n"]);
     assert_eq!(world.status("r")["tokens"], 3 * 120);
     assert!(!world.path("home/runs/r/replies").exists());
@@ -333,6 +396,7 @@ fn a_secret_that_its_programs_are_given_does_not_reach_the_model() {
 fn what_cannot_be_honoured_does_not_load() {
     for (worker, rest, problem) in [
         ("tools: [Bash]", "", "no program to run"),
+        ("tools: [Read], env: [A]", "", "has no `Bash`"),
         ("tools: [Grep]", "", "`Read`"),
         ("bash: {allow: [curl]}", "security: {bash: {allow: [git]}}", "`curl` is not in"),
         ("bash: {deny_shell_metachars: false}", "security: {bash: {deny_shell_metachars: true}}", "denies shell"),

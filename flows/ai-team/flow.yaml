@@ -66,7 +66,7 @@ stations:
     fan_out: 12
     child_entry: testing
     child_terminal: probing
-    resume_at: commit
+    resume_at: gather
 
   - id: testing
     worker: { <<: *agent, role: writing tests, prompt_file: prompts/testing.md }
@@ -106,11 +106,17 @@ stations:
       on_reject: [testing, implementing]
       rework_cap: 2
 
-  # With no outputs, the adapter commits every change. The script has seen to it that those are the plan's files.
   # The status shows this role for as long as the card waits for its children.
-  - id: commit
+  - id: gather
     fan_in: all
-    worker: { <<: *script, role: building and testing the parts, args: [-c, *run, verify] }
+    worker: { <<: *script, role: building and testing the parts, args: [-c, *run, gather] }
+    inputs: [.ai-team/plan.json]
+    next: commit
+
+  # With no outputs, the adapter commits every change. The script sees to it that those are the plan's files, and the
+  # tests that it runs can change none.
+  - id: commit
+    worker: { <<: *script, role: testing the whole, read_only: true, args: [-c, *run, verify] }
     inputs: [.ai-team/plan.json]
     adapter: { type: git-commit, message: "{{ plan.subject }}\n\n{{ plan.body }}" }
     on_failure: hold

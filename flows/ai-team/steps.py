@@ -166,12 +166,19 @@ def check_code() -> None:
         give_verdict([])
 
 
-def verify() -> None:
-    planned = [name for child in read_children() for name in files_of(child)]
+def planned_files() -> list[str]:
+    return [name for child in read_children() for name in files_of(child)]
+
+
+def gather() -> None:
     # A child's checks find an owned file that nobody has written empty, so that is what has been tested.
-    for path in (Path(name) for name in planned if not os.path.lexists(name)):
+    for path in (Path(name) for name in planned_files() if not os.path.lexists(name)):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(b"")
+
+
+def verify() -> None:
+    planned = planned_files()
     together = run_tests(planned)
     if together.code != 0:
         sys.exit(f"{together}\nEach child's tests passed, but not all together. Mend the workspace, and retry.")
@@ -183,5 +190,5 @@ def verify() -> None:
 
 
 if __name__ == "__main__":
-    steps = [brief, check_plan, assign, check_tests, check_code, verify]
+    steps = [brief, check_plan, assign, check_tests, check_code, gather, verify]
     {step.__name__.replace("_", "-"): step for step in steps}[sys.argv[1]]()

@@ -27,8 +27,7 @@ fn pause_fact(station: &Station, call: &ModelCall) -> String {
 
 fn lineage(card: &Card) -> String {
     let others = card.records.iter().filter(|(station, _)| **station != card.station);
-    let made: Vec<_> = others.filter_map(|(_, record)| Some(&record.checkpoint.as_ref()?.outputs)).collect();
-    serde_json::json!(made).to_string()
+    others.map(|(_, record)| u64::from(record.visit)).sum::<u64>().to_string()
 }
 
 /// Keeps every run on the host off a model that has just refused one.

@@ -27,7 +27,7 @@ pub(crate) struct Visit {
     pub survivors: Option<Survivors>,
     /// The same for every attempt.
     pub idempotency_key: String,
-    /// For an agent: stands for what the card's other stations have made.
+    /// For an agent: changes when the card has been to any other station.
     pub lineage: String,
     /// For a harness: the least that a dollar budget has left.
     pub usd_left: Option<Usd>,

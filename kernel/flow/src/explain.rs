@@ -139,7 +139,11 @@ fn outline_command(f: &mut Formatter, label: &str, command: &Command) -> fmt::Re
     });
     row(f, "in", joined(cwd, ""))?;
     row(f, "env", joined(command.env.keys(), ", "))?;
-    let limits = [(!command.network, ", no network"), (command.under_law, ", under the Law")];
+    let limits = [
+        (!command.network, ", no network"),
+        (command.under_law, ", under the Law"),
+        (command.read_only, ", read-only"),
+    ];
     row(
         f,
         "limits",

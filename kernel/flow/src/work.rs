@@ -143,6 +143,9 @@ pub struct Command {
     /// It reads and writes no more than an agentic station could, because it runs what one wrote.
     #[serde(skip)]
     pub under_law: bool,
+    /// Only under the Law.
+    #[serde(skip)]
+    pub read_only: bool,
 }
 
 #[derive(Clone, Debug, Serialize)]

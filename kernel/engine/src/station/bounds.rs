@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use conduit_flow::{EnvValue, Station, WorkspaceMode, sha256_hex};
+use conduit_flow::{Command, EnvValue, SEED_FILE, Station, WorkspaceMode, sha256_hex};
 use conduit_sandbox::{Finished, Job, Law, Policy, Tier};
+use conduit_store::Assignment;
 
 use super::{Workshop, blocked, locate};
 use crate::slots::Hands;
 use crate::visit::{Setback, Visit};
+use crate::workspace::Flush;
 
 /// How much of the workspace may be written.
 #[derive(Clone, Copy, PartialEq)]
@@ -43,6 +45,8 @@ impl Workshop {
         let scratch = self.site.dir.scratch().join(&name[..16]);
         fs::create_dir_all(&scratch).map_err(blocked("create", &scratch))?;
         let owned = owned_by(station, visit, writes);
+        // A crash may have left some.
+        owned.iter().filter(|path| path.parent().is_some()).for_each(|path| self.space.withdraw(path));
         let mut policy = if law { self.law_policy() } else { self.harness_policy(writes) };
         policy.writable.push(scratch.clone());
         policy.owned = owned.iter().map(|path| self.site.workspace.join(path).components().collect()).collect();
@@ -92,6 +96,27 @@ impl Workshop {
             writable: granted.filter(|path| writes != Writes::Nothing && !shared.contains(path)).cloned().collect(),
             owned: Vec::new(),
             tier: Tier::Harness,
+        }
+    }
+
+    /// An agent could have left a link among a child's paths, through which the kernel would write for it.
+    pub(super) fn check_own_paths(&self, station: &Station, card: &Assignment) -> Result<(), Setback> {
+        let outputs = station.outputs.iter().filter(|output| output.in_card_dir).map(|output| locate(output, card));
+        let seed = card.owned_paths.first().filter(|_| card.seed.is_some()).map(|dir| dir.as_path().join(SEED_FILE));
+        outputs.chain(seed).try_for_each(|path| self.space.check_is_direct(&path).map_err(blocked("write", &path)))
+    }
+
+    /// Whatever an agent has done to the workspace, and however its attempt ended, no script of its own is run.
+    pub(super) fn check_scripts(&self, command: &Command) -> Result<(), Setback> {
+        let is_genuine = |path: &Path, digest: &String| {
+            (self.site.mode != WorkspaceMode::InPlace && self.space.matches_project(path))
+                || self.space.digest(path, Flush::No).is_ok_and(|found| found.as_ref() == Some(digest))
+        };
+        match command.scripts.iter().find(|(path, digest)| !is_genuine(path.as_path(), digest)) {
+            Some((path, _)) => Err(Setback::Blocked(format!(
+                "`{path}` in the workspace is not the project's: an agent has changed it, or the project's is not committed"
+            ))),
+            None => Ok(()),
         }
     }
 

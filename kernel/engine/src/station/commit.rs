@@ -97,6 +97,7 @@ impl Workshop {
             schema: None,
             timeout: TIMEOUT,
             network: false,
+            read_only: false,
             // What an agent has planted must not gain by it. `config` runs nothing, and needs the user's own settings.
             under_law: self.flow.has_law() && args[0] != "config",
         };

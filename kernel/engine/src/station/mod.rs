@@ -54,6 +54,7 @@ pub(crate) struct Workshop {
     previous_input: Option<Vec<u8>>,
     attachments: Vec<Attachment>,
     services: Services,
+    has_agents: bool,
 }
 
 /// For `map_err`: `verb` completes "cannot …".
@@ -86,6 +87,9 @@ impl Workshop {
     pub fn attempt(&self, station: &Station, visit: &Visit, hands: &mut Hands) -> Report {
         let card = &visit.assignment;
         self.space.restore_links().map_err(blocked("link the project into", &self.site.workspace))?;
+        if self.has_agents {
+            self.check_own_paths(station, card)?;
+        }
         self.furnish(card)?;
         if station.id == self.flow.entry().id {
             self.fetch_attachments()?;

@@ -29,6 +29,7 @@ impl Workshop {
         let policy = site.prepare(&flow)?;
         let space = Workspace::new(&site).map_err(failed_to("open", &site.workspace))?;
         Ok(Self {
+            has_agents: flow.stations.iter().any(|station| station.work.agent().is_some()),
             flow,
             run: run.clone(),
             site,

@@ -59,6 +59,15 @@ impl Workspace {
         made.set_modified(SystemTime::UNIX_EPOCH)
     }
 
+    /// Fails if a link stands in for one of the directories that lead to `path`.
+    pub fn check_is_direct(&self, path: &Path) -> io::Result<()> {
+        let is_link = |dir: &&Path| self.own.path.join(dir).is_symlink();
+        match path.ancestors().skip(1).filter(|dir| !dir.as_os_str().is_empty()).find(is_link) {
+            Some(link) => Err(io::Error::other(format!("`{}` is a link", link.display()))),
+            None => Ok(()),
+        }
+    }
+
     pub fn withdraw(&self, path: &Path) {
         let entry = self.own.entry(path).ok();
         if let Some(entry) = entry.filter(|it| fs::symlink_metadata(&it.path).is_ok_and(|it| is_stand_in(&it))) {
@@ -82,13 +91,13 @@ impl Workspace {
         shared.flat_map(|(_, inside)| inside).try_for_each(|path| replace_file(path, open_exactly(path)?))
     }
 
-    /// What has been made or changed among `paths`, but for directories, the project's links and the repository's own.
+    /// What has been made or changed among `paths`, but for directories and the project's links.
     pub fn touched_since(&self, paths: &[PathBuf], since: Millis) -> Vec<(PathBuf, fs::FileType)> {
         let is_new = |found: &Metadata| found.ctime() * 1000 + found.ctime_nsec() / 1_000_000 >= since - CLOCK_SLACK_MS;
         let changed = self.walk(paths).filter(|(_, found)| !found.is_dir() && is_new(found));
         changed
             .filter_map(|(path, found)| Some((path.strip_prefix(&self.own.path).ok()?.to_owned(), found.file_type())))
-            .filter(|(path, kind)| !(path.starts_with(".git") || (kind.is_symlink() && self.links_to_project(path))))
+            .filter(|(path, kind)| !(kind.is_symlink() && self.links_to_project(path)))
             .collect()
     }
 

@@ -95,7 +95,7 @@ fn worker() -> Value {
         ("output_schema", anything(), "`fields`, a JSON Schema, or a file that holds one"),
         ("output_format", choice(&["text", "json", "image"]), "What the model answers with"),
         ("under_law", flag(), "The command reads and writes no more than an agentic station could"),
-        ("read_only", flag(), "The agent changes nothing, and its final answer is its output"),
+        ("read_only", flag(), "It changes nothing in the workspace, and what it says is its output"),
         ("tools", list(text()), "The agent's tools"),
         ("tool_calling", choice(&["auto", "native", "prompted"]), "How the model calls its tools"),
         ("max_turns", count(), "Model calls in one attempt, 50 by default"),

@@ -23,6 +23,13 @@ pub(super) fn agentic(fields: Fields, post: &Post, context: &Context) -> Option<
     for at in fields.get("params").map(Cursor::entries).unwrap_or_default().iter().filter(|at| at.name == "tools") {
         at.report(Code::InvalidValue, "the kernel sets `tools` itself", "remove it from `params`");
     }
+    let needless = ["bash", "env", "network_egress"].into_iter().filter(|_| !tool_loop.tools.contains(&Tool::Bash));
+    for at in needless.filter_map(|key| fields.get(key)) {
+        at.report(Code::ConflictingKeys, format!("`{}` is for programs, and it has no `Bash`", at.name), "remove it");
+    }
+    if let Some(at) = fields.get("read_only").filter(|at| !writes && at.flag() == Some(false)) {
+        at.report(Code::ConflictingKeys, "it has no tool to write with", "add one to `tools`, or remove the key");
+    }
     let terms = Terms {
         route: call::route(fields, false, context),
         timeout: TIMEOUT_DEFAULT,

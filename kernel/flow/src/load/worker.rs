@@ -14,7 +14,7 @@ use crate::work::{Command, Cwd, EnvValue, Labour, Work};
 
 const TIMEOUT_DEFAULT: Duration = Duration::from_secs(600);
 const COMMAND_KEYS: &[&str] =
-    &["kind", "role", "command", "args", "cwd", "env", "timeout_seconds", "network_egress", "under_law"];
+    &["kind", "role", "command", "args", "cwd", "env", "timeout_seconds", "network_egress", "under_law", "read_only"];
 const TEMPLATE_KEYS: &[&str] = &["kind", "role", "builtin", "template", "template_file"];
 const SHELL_METACHARS: &[char] = &['|', '&', ';', '<', '>', '$', '`', '(', ')', '\n'];
 
@@ -125,7 +125,10 @@ fn command(fields: Fields, post: &Post, context: &Context) -> Option<Command> {
     let cwd = fields.get("cwd").and_then(Cursor::text).map(Path::new).and_then(cwd);
     let env = fields.get("env").map(env).unwrap_or_default();
     let timeout = fields.get("timeout_seconds").and_then(|at| at.duration(Duration::from_secs(1)));
-    let under_law = fields.flag("under_law");
+    let (under_law, read_only) = (fields.flag("under_law"), fields.flag("read_only"));
+    if let Some(at) = fields.get("read_only").filter(|_| read_only && !under_law) {
+        at.report(Code::ConflictingKeys, "only the Law can make a command read-only", "add `under_law: true`");
+    }
     let network = network(fields, post, !under_law, context);
     if let Some(at) = fields.get("cwd").filter(|_| under_law && matches!(cwd, Some(Cwd::Outside(_)))) {
         at.report(Code::ConflictingKeys, "under the Law a command stays in its workspace", "remove one of the two");
@@ -159,6 +162,7 @@ fn command(fields: Fields, post: &Post, context: &Context) -> Option<Command> {
         schema,
         timeout: timeout.unwrap_or(TIMEOUT_DEFAULT),
         network,
+        read_only,
         under_law,
     })
 }

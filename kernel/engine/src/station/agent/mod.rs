@@ -17,7 +17,7 @@ pub(super) mod transcript;
 use std::path::PathBuf;
 
 use conduit_flow::{Agent, Runner, Station, sha256_hex};
-use conduit_store::Checkpoint;
+use conduit_store::{Checkpoint, now};
 
 use super::bounds::{Bounds, Writes};
 use super::{Workshop, command};
@@ -54,14 +54,24 @@ impl Workshop {
         if agent.runs_programs() {
             self.secure(&bounds)?;
         }
-        // Not by the inputs, which the agent may have changed itself by the time that it is resumed.
-        let name = sha256_hex(format!("{}/{}/{}", visit.idempotency_key, checkpoint.recipe, visit.lineage));
+        // By the inputs only where neither the agent nor a sibling can have changed them by the time that it is resumed.
+        let is_alone = agent.read_only && visit.assignment.origin.is_none();
+        let given = if is_alone { checkpoint.stamp() } else { checkpoint.recipe.clone() };
+        let name = sha256_hex(format!("{}/{given}/{}", visit.idempotency_key, visit.lineage));
         let kept_at = self.site.dir.replies().join(name).with_extension(transcript::EXTENSION);
         let mut shift = Shift { shop: self, station, agent, visit, bounds, checkpoint, hands, kept_at };
-        match &agent.runner {
+        let since = now();
+        let outcome = match &agent.runner {
             Runner::Loop(tool_loop) => shift.converse(tool_loop),
             Runner::Harness(profile) => shift.delegate(profile),
+        };
+        // It may never get as far as the Summary Hook.
+        if outcome.is_err()
+            && let Err(Setback::Miss { problem, .. }) = shift.check_touched(since)
+        {
+            shift.note("removed", &problem);
         }
+        outcome
     }
 }
 

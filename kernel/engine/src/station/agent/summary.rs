@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 
 use conduit_flow::{Form, RelPath};
 use conduit_store::Millis;
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
+use rustix::io::Errno;
 
 use super::Shift;
 use super::files::resolve;
@@ -35,7 +37,7 @@ impl Shift<'_> {
     }
 
     /// What should not be there is taken out of the workspace, whatever becomes of the card.
-    fn check_touched(&self, since: Millis) -> Result<Vec<PathBuf>, Setback> {
+    pub(super) fn check_touched(&self, since: Millis) -> Result<Vec<PathBuf>, Setback> {
         let (mut touched, mut problems) = (Vec::new(), Vec::new());
         for (path, kind) in self.shop.space.touched_since(&self.bounds.owned, since) {
             match self.objection(&path, kind) {
@@ -43,7 +45,7 @@ impl Shift<'_> {
                     self.shop.space.expel(&path).map_err(blocked("set aside", &path))?;
                     problems.push(format!("`{}` {why}, and has been removed", path.display()));
                 }
-                None => touched.extend(kind.is_file().then_some(path)),
+                None => touched.extend((!path.starts_with(".git")).then_some(path)),
             }
         }
         for (path, digest) in self.shop.scripts().filter(|(path, _)| touched.iter().any(|it| it == path.as_path())) {
@@ -62,7 +64,8 @@ impl Shift<'_> {
         // A later command may have more rights than the agent, and would follow the link with those.
         let leads_out = || {
             let target = fs::read_link(&absolute).map(|target| absolute.with_file_name(target));
-            !target.and_then(|it| resolve(&it)).is_ok_and(|real| self.shop.law_policy().lets_read(&real))
+            is_magic(&absolute)
+                || !target.and_then(|it| resolve(&it)).is_ok_and(|real| self.shop.law_policy().lets_read(&real))
         };
         if self.shop.space.is_projects(path) {
             Some("took the place of the project's own, which this run cannot change")
@@ -94,4 +97,10 @@ impl Shift<'_> {
     pub(super) fn is_script(&self, path: &Path) -> bool {
         self.shop.scripts().map(|(script, _)| script).map(RelPath::as_path).any(|script| script == path)
     }
+}
+
+/// Whether it leads through a link such as `/proc/self/cwd`, which means something else to each process.
+fn is_magic(link: &Path) -> bool {
+    let opened = openat2(CWD, link, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_MAGICLINKS);
+    matches!(opened, Err(Errno::LOOP))
 }

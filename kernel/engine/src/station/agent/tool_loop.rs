@@ -41,7 +41,8 @@ impl<'a> Shift<'a> {
         let (system, prompt, stable_bytes) = (request.system.clone(), request.prompt.clone(), request.stable_bytes);
         let request = ModelRequest { tools: specs(terms), timeout: call.timeout.min(CALL_TIMEOUT), ..request };
         let transcript = Transcript::open(&path, request).map_err(blocked("open", &path))?;
-        let (toolbox, deadline) = (Toolbox::new(self, terms), Instant::now() + call.timeout);
+        let left = call.timeout.saturating_sub(Duration::from_millis(transcript.worked_ms.max(0).unsigned_abs()));
+        let (toolbox, deadline) = (Toolbox::new(self, terms), Instant::now() + left);
         let mut conversation = Conversation { shift: self, terms, toolbox, transcript, deadline, has_leave: true };
         if resumes {
             conversation.book()?;
@@ -186,13 +187,15 @@ impl Conversation<'_, '_> {
 
     fn answer_calls(&mut self) -> Result<(), Setback> {
         while let Some((call, number)) = self.next_call() {
-            let refusal = |text: String| ToolResult { text, is_error: true };
+            let (refusal, started_at) = (|text: String| ToolResult { text, is_error: true }, now());
             let mut result = if self.transcript.has_begun {
                 self.shift.note("tool_failed", &format!("{}: it was interrupted", call.name));
                 refusal(
                     "This was interrupted, and may or may not have had its effect. Check before you repeat it.".into(),
                 )
-            } else if number >= CALLS_A_TURN_MAX {
+            } else if number > CALLS_A_TURN_MAX {
+                refusal("Denied too.".to_owned())
+            } else if number == CALLS_A_TURN_MAX {
                 self.shift.deny(&call.name, format!("a reply may make {CALLS_A_TURN_MAX} calls at most"))
             } else {
                 let (transcript, path) = (&mut self.transcript, self.shift.kept_at.clone());
@@ -200,7 +203,7 @@ impl Conversation<'_, '_> {
                 self.toolbox.call(self.shift, &call, self.deadline, began)?
             };
             result.text = self.shift.mask(&result.text);
-            self.record(Line::Result(result))?;
+            self.record(Line::Result(result, now() - started_at))?;
         }
         Ok(())
     }

@@ -28,7 +28,8 @@ pub(super) enum Line {
     Reply(Header, Box<Reply>),
     /// The next tool has been started, and it is one that must not be run again blind.
     Began,
-    Result(ToolResult),
+    /// With how long the tool took.
+    Result(ToolResult, Millis),
     Remark(String),
     /// A remark that ends the attempt.
     Complaint(String),
@@ -45,6 +46,7 @@ pub(super) struct Transcript {
     /// Of this attempt.
     pub turns: u32,
     pub tokens: u64,
+    pub worked_ms: Millis,
 }
 
 /// With the length of each. A crash may have cut the last one short.
@@ -75,6 +77,7 @@ impl Transcript {
             last_call: None,
             turns: 0,
             tokens: 0,
+            worked_ms: 0,
         };
         let mut whole_bytes = 0;
         for (line, length) in lines(path) {
@@ -110,9 +113,9 @@ impl Transcript {
 
     fn apply(&mut self, line: Line) {
         let request = Arc::make_mut(&mut self.request);
-        self.has_begun = matches!(line, Line::Began);
+        self.has_begun = matches!(line, Line::Began) || (self.has_begun && matches!(line, Line::Remark(_)));
         if matches!(line, Line::Complaint(_)) {
-            (self.turns, self.tokens) = (0, 0);
+            (self.turns, self.tokens, self.worked_ms) = (0, 0, 0);
         }
         match (line, request.turns.last_mut()) {
             (Line::Opening { system, prompt, stable_bytes, since }, _) => {
@@ -122,10 +125,14 @@ impl Transcript {
             (Line::Prompted, _) => self.is_prompted = true,
             (Line::Reply(Header { call, .. }, reply), _) => {
                 (self.turns, self.tokens) = (self.turns + 1, self.tokens + call.charge.tokens);
+                self.worked_ms += call.duration_ms;
                 self.last_call = Some(call);
                 request.turns.push(Turn { reply: *reply, results: Vec::new(), remark: String::new() });
             }
-            (Line::Result(result), Some(turn)) => turn.results.push(result),
+            (Line::Result(result, took_ms), Some(turn)) => {
+                self.worked_ms += took_ms;
+                turn.results.push(result);
+            }
             (Line::Remark(text) | Line::Complaint(text), Some(turn)) => turn.remark += &(text + "\n"),
             _ => {}
         }
