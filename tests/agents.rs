@@ -32,6 +32,12 @@ fn results(gateway: &Gateway) -> Vec<String> {
     gateway.calls().pop().unwrap().all_results.into_iter().map(|result| result.text).collect()
 }
 
+fn commit_project(world: &World) {
+    let mut git = std::process::Command::new("sh");
+    git.args(["-c", "git init -q && git add . && git -c user.name=t -c user.email=t@localhost commit -qm t"]);
+    assert!(git.current_dir(world.path("project")).status().unwrap().success());
+}
+
 fn details(world: &World, kind: &str) -> Vec<String> {
     world.journaled(kind).iter().map(|entry| entry["detail"].as_str().unwrap().to_owned()).collect()
 }
@@ -206,9 +212,7 @@ fn an_agent_cannot_swap_a_script_that_a_later_station_runs() {
         let script = move |call: &Call| turns.get(call.turn).cloned().unwrap_or(Answer::text(""));
         let (world, gateway) = scripted(&[agent("a", "", ""), check.clone()], &rest, script);
         world.write("bin/check.sh", "echo original");
-        let mut git = std::process::Command::new("sh");
-        git.args(["-c", "git init -q && git add . && git -c user.name=t -c user.email=t@localhost commit -qm t"]);
-        assert!(git.current_dir(world.path("project")).status().unwrap().success());
+        commit_project(&world);
         if is_mended {
             world.run().exits(0);
             assert_eq!(world.artifact("r", "said"), "original\n");
@@ -217,6 +221,20 @@ fn an_agent_cannot_swap_a_script_that_a_later_station_runs() {
         }
         assert_has(&results(&gateway)[0], "a script that a station runs");
     }
+}
+
+#[test]
+fn a_clone_catches_up_without_showing_its_hooks_the_projects_settings() {
+    let hook = "#!/bin/sh\\necho ran > hooked\\ncat $CONDUIT_FLOW_DIR/.git/config >> hooked\\n";
+    let plant = bash(&format!("printf '{hook}' > .git/hooks/post-merge; chmod +x .git/hooks/post-merge"));
+    let rest = "security: {bash: {allow: [chmod], deny_shell_metachars: false}}\ndefaults: {workspace: git}";
+    let (world, _gateway) = playing(agent("a", "", ""), rest, vec![plant]);
+    commit_project(&world);
+    world.run().exits(0);
+    world.write("new", "later");
+    commit_project(&world);
+    world.conduit("run flow.yaml --run-id r --append-pass").exits(0);
+    assert_eq!([world.artifact("r", "new"), world.artifact("r", "hooked")], ["later", "ran\n"]);
 }
 
 #[test]
@@ -406,6 +424,8 @@ fn what_cannot_be_honoured_does_not_load() {
         World::with_flow(&[agent("a", worker, "")], rest).conduit("validate flow.yaml").exits(2).says(problem);
     }
     let (mut world, _gateway) = scripted(&[agent("a", "", "")], "", |_| Answer::json(Value::Null));
+    world.write(".env", "KEY=1");
+    world.conduit("run flow.yaml --project-root .").exits(2).says(".env cannot be hidden");
     world.set_env("HOME", world.path("project").to_str().unwrap());
     world.run().exits(2).says("a directory of its own");
 }

@@ -71,6 +71,7 @@ impl Exit {
             EngineError::Unconfinable(_)
             | EngineError::Unenforceable(_)
             | EngineError::RootIsUserHome(_)
+            | EngineError::CannotHide(_)
             | EngineError::NotGrantable { .. }
             | EngineError::ProviderUnset { .. }
             | EngineError::Unpriced(_)

@@ -55,6 +55,8 @@ pub enum EngineError {
         "the project root is the home directory {0}, all of which agents could then read; give the flow a directory of its own"
     )]
     RootIsUserHome(PathBuf),
+    #[error("{0} cannot be hidden from an agent that works in place; move it, or use `defaults.workspace: git`")]
+    CannotHide(PathBuf),
     #[error("cannot {doing}: {cause}")]
     Io { doing: String, cause: io::Error },
     #[error("the store would not let card {0} be claimed; `conduit resume` starts again from what is stored")]

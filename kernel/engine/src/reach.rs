@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use conduit_flow::{Flow, HostPath, Work, WorkspaceMode};
+use conduit_flow::{Flow, HostPath, Station, Track, Work, WorkspaceMode};
 use conduit_store::Private;
 
 use crate::environment::Environment;
@@ -97,6 +97,12 @@ impl Reach {
         let found = usual.chain(remotes).filter_map(|path| path.canonicalize().ok());
         let home_within = user_home.clone().filter(|home| home.starts_with(&root));
         self.credentials = found.chain(home_within).filter(|path| !named.contains(path)).collect();
+        // What a program may write it can also read.
+        let writes_all = |station: &Station| station.track == Track::Root && station.work.writes_under_law();
+        let exposed = self.credentials.iter().chain(&self.unreadable).find(|path| path.starts_with(&root));
+        if let Some(path) = exposed.filter(|_| mode == WorkspaceMode::InPlace && flow.stations.iter().any(writes_all)) {
+            return Err(EngineError::CannotHide(path.clone()));
+        }
         self.lawful_roots = [root].into_iter().chain(named).collect();
         Ok(())
     }

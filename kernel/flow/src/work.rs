@@ -89,6 +89,11 @@ impl Work {
         self.command().map(|command| &command.env).or(self.agent().map(|agent| &agent.env))
     }
 
+    pub fn writes_under_law(&self) -> bool {
+        self.is_under_law()
+            && !self.command().map(|it| it.read_only).or(self.agent().map(|it| it.read_only)).unwrap_or(true)
+    }
+
     pub fn is_under_law(&self) -> bool {
         self.command().is_some_and(|command| command.under_law) || self.agent().and_then(Agent::tool_loop).is_some()
     }

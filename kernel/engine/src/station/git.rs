@@ -35,3 +35,19 @@ pub(super) fn fast_forward(site: &Site, env: &BTreeMap<String, String>, policy: 
     let base = Job { policy, network: false, ..plain_job(site, site.workspace.clone(), "git pull".to_owned()) };
     git(&["pull", "--quiet", "--no-rebase", "--ff-only"], env, base);
 }
+
+/// Without fetching, for which the clone's hooks would have to be let read the project's settings. The objects are shared.
+pub(super) fn fast_forward_under_law(site: &Site, env: &BTreeMap<String, String>, mut policy: Policy) {
+    let head = site.dir.inbox().join("head");
+    let in_project = plain_job(site, site.project_root.clone(), "git rev-parse".to_owned());
+    let found = git(&["rev-parse", "HEAD"], env, Job { stdout: Some(head.clone()), ..in_project });
+    let Some(commit) = fs::read_to_string(head).ok().filter(|_| found.exit == Exit::Code(0)) else { return };
+    policy.owned.push(site.workspace.clone());
+    let mut env = env.clone();
+    env.extend(
+        [("HOME", "/nonexistent"), ("GIT_CONFIG_NOSYSTEM", "1")].map(|(name, value)| (name.into(), value.into())),
+    );
+    let base =
+        Job { policy: Some(policy), network: false, ..plain_job(site, site.workspace.clone(), "git merge".to_owned()) };
+    git(&["merge", "--quiet", "--ff-only", commit.trim()], &env, base);
+}

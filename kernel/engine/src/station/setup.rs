@@ -45,18 +45,10 @@ impl Workshop {
 
     /// Lets a clone catch up with the project.
     pub fn refresh(&self) {
-        if self.site.mode == WorkspaceMode::Git {
-            let (mut env, mut policy) = (self.base_env.clone(), self.policy.clone());
-            if self.flow.has_law() {
-                let lawful = policy.insert(self.law_policy());
-                lawful.owned.push(self.site.workspace.clone());
-                lawful.hidden.retain(|path| !path.ends_with(".git/config"));
-                env.extend(
-                    [("HOME", "/nonexistent"), ("GIT_CONFIG_NOSYSTEM", "1")]
-                        .map(|(name, value)| (name.into(), value.into())),
-                );
-            }
-            git::fast_forward(&self.site, &env, policy);
+        if self.site.mode == WorkspaceMode::Git && self.flow.has_law() {
+            git::fast_forward_under_law(&self.site, &self.base_env, self.law_policy());
+        } else if self.site.mode == WorkspaceMode::Git {
+            git::fast_forward(&self.site, &self.base_env, self.policy.clone());
         }
     }
 
