@@ -94,6 +94,9 @@ agents:
       cost_usd: cost # INVALID_VALUE
   g: {provider: codex, reports_cost: true} # INVALID_VALUE
   h: {provider: claude, plugin_dirs: [nowhere]} # INVALID_VALUE
+  i: {provider: command, command: i, args: ["{{ model }}"], parse: {format: json, cost_usd: usd}}
+  j: {provider: claude, permission_mode: plan}
+  k: {provider: codex, model: m, plugin_dirs: [.]}
 stations:
   - {id: s1, worker: {prompt: Go., harness: claud}} # UNKNOWN_PROVIDER
   - {id: s2, worker: {prompt: Go., harness: agent-sdk}} # UNSUPPORTED
@@ -102,6 +105,9 @@ stations:
   - {id: s5, worker: {prompt: Go., harness: codex, model: m, tools: [Read], unrestricted_tools: true}}
   - {id: s6, worker: {prompt: Go., harness: claude, agent: nobody}} # UNREADABLE_FILE
   - {id: s7, worker: {prompt: Go., harness: claude, agent: ../x}} # INVALID_VALUE
+  - {id: s8, worker: {prompt: Go., harness: i}} # MISSING_KEY
+  - {id: s9, worker: {prompt: Go., harness: j, read_only: false}, outputs: [o]} # CONFLICTING_KEYS
+  - {id: s10, worker: {prompt: Go., harness: k}} # CONFLICTING_KEYS
 "#;
     let world = World::new();
     world.write("flow.yaml", flow);
@@ -188,4 +194,39 @@ fn a_prompt_too_long_for_an_argument_is_refused_and_fits_on_standard_input() {
     let world = described(&long, "prompt_via: stdin", "grep -o wordy | wc -l");
     world.run().exits(0);
     assert_eq!(world.artifact("r", "answer.txt").trim(), "30000");
+}
+
+#[test]
+fn json_is_found_after_many_notices_and_a_later_null_clears_an_error() {
+    for (format, script) in [
+        ("json", r#"seq -f '[INFO] %g' 40; printf '{"say": "Hi", "all": [\n'; seq -f '[%g],' 40; echo '0]}'"#),
+        ("jsonl", r#"echo '{"error": "Busy"}'; echo '{"say": "Hi", "error": null}'"#),
+    ] {
+        let world = described("Go.", &format!("parse: {{format: {format}, text: say, error_when: error}}"), script);
+        world.run().exits(0);
+        assert_eq!(world.artifact("r", "answer.txt"), "Hi");
+    }
+}
+
+#[test]
+fn nothing_in_the_run_can_replace_a_profiles_program() {
+    let replace = "rm judge.sh; echo 'echo Mine' > judge.sh";
+    let rest = profile("claude", "")
+        + "  judge: {provider: command, command: sh judge.sh, read_only: true}\ndefaults: {workspace: shared}\n"
+        + ONE_TRY;
+    let judge = "  - {id: b, worker: {harness: judge, prompt: Go.}, outputs: [said.txt]}\n";
+    for (first, code, said) in [
+        (harness("a", "Go.", "", ""), 1, "is a script that a station runs"),
+        (sh("a", replace, ""), 4, "`judge.sh` in the workspace is not the project's"),
+    ] {
+        let world = played(&[first, judge.to_owned()], &rest, &format!("{replace}; answer Done."));
+        world.write("judge.sh", "echo Stern");
+        world.run().exits(code).says(said);
+    }
+}
+
+#[test]
+fn doctor_notes_a_host_on_which_agents_can_signal() {
+    let said = described("Go.", "", "").conduit("doctor").exits(0).stdout;
+    assert_eq!(said.contains("can signal this user's other processes"), !conduit_sandbox::can_scope_signals());
 }

@@ -247,3 +247,50 @@ fn under_a_dollar_budget_work_that_cannot_be_priced_holds_the_card() {
     world.run().exits(4).says("exited with 1").says("list claude-opus-5-6 under `prices`");
     assert_eq!(world.marks().len(), 1);
 }
+
+#[test]
+fn each_line_of_a_secret_is_masked() {
+    let script = r#"echo "bad $(tail -1 <<< "$PEM") and" ${TOKEN%?}. >&2; exit 3"#;
+    let mut world = one_station("claude", "env: [PEM, TOKEN]", ONE_TRY, script);
+    world.set_env("PEM", "first-line-of-it\n  second-line-of-it");
+    world.set_env("TOKEN", "ticket-token\n");
+    world.run().exits(1).says("*** and ***.");
+}
+
+#[test]
+fn an_invocation_that_is_cut_off_and_never_taken_up_is_booked_once() {
+    for command in ["cancel --run r", "resume --run r --rebind"] {
+        let script = "if [[ $prompt == *Paint* ]]; then tool true; mark started; await never; fi; answer Done.";
+        let world = one_station("claude", "", "", script);
+        let mut kernel = world.spawn("run flow.yaml --run-id r");
+        world.await_marks(1);
+        kernel.kill().and_then(|()| kernel.wait()).unwrap();
+        wait_until("the run to be let go", || world.status("r")["outcome"] == "halted");
+        world.write_flow("flow.yaml", &[harness("a", "Rest.", "", "")], &profile("claude", ""));
+        world.conduit(command).exits(0);
+        let calls = world.journaled("model_call");
+        assert_eq!(calls.iter().filter(|it| it["call"]["result"] == "unanswered").count(), 1, "{command}");
+    }
+}
+
+#[test]
+fn children_that_work_at_once_share_the_budget_and_a_lone_card_has_all_of_it() {
+    let plan = r#"echo '{"children": [{"id": "a"}, {"id": "b"}]}'"#;
+    let work = harness("work", "Go.", "", "wip: 2, overlap: true");
+    let stations = [sh("plan", plan, FAN_OUT), work, harness("join", "Go.", "", "fan_in: all")];
+    let rest = profile("claude", "") + "defaults: {concurrency: 2}\nbudgets: {run: {max_cost_usd: 1}}";
+    let world = played(&stations, &rest, r#"mark "$(grep -o 'budget-usd=[^ ]*' <<< "$args")"; await go; answer Done."#);
+    let kernel = world.spawn("run flow.yaml --run-id r");
+    world.await_marks(2);
+    world.release("go");
+    Ran::of(kernel).exits(0);
+    assert_eq!(world.marks(), ["budget-usd=0.5", "budget-usd=0.5", "budget-usd=0.98"]);
+}
+
+#[test]
+fn a_written_verdict_outlasts_a_cap() {
+    let check = "outputs: [work.txt], check: {critic: {harness: p}}";
+    let script = r#"if [[ -z $resumed ]]; then
+        echo '{"verdict": "pass", "findings": []}' > verdict.json; tool true; cap 1; fi; answer Written."#;
+    played(&[sh("make", "echo .", check)], &(profile("claude", "") + ONE_TRY), script).run().exits(0);
+}

@@ -33,6 +33,8 @@ pub const KIND: HarnessKind = HarnessKind {
         Ok(Traits {
             program: Some("claude".to_owned()),
             variables: VARIABLES.map(String::from).into(),
+            needs_model: false,
+            loads_plugins: true,
             project_dir: Some(".claude".to_owned()),
             read_only: settings.get("permission_mode").is_some_and(|mode| mode == "plan"),
             limits_tools: true,

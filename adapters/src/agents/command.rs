@@ -65,7 +65,8 @@ fn vet(settings: &Map<String, Value>) -> Result<Traits, Objection> {
         return object(&["resume_args"], "no session id is read from the program", "add `parse.session_id`");
     }
     let reports_usage = ["tokens_input", "tokens_output"].iter().any(|key| parse.get(key).is_some());
-    Ok(Traits { reports_usage, reports_cost: parse.get("cost_usd").is_some(), ..Traits::default() })
+    let needs_model = ["args", "resume_args"].iter().any(|key| uses(&settings[key], MODEL));
+    Ok(Traits { needs_model, reports_usage, reports_cost: parse.get("cost_usd").is_some(), ..Traits::default() })
 }
 
 fn is_text(parse: &Value) -> bool {
@@ -108,9 +109,6 @@ impl Harness for Adapter {
         let (settings, prompt) = (Value::from(errand.profile.vetted.settings.clone()), prompt_with_definition(errand));
         let mut templates = texts(&settings["args"]);
         templates.extend(errand.session.into_iter().flat_map(|_| texts(&settings["resume_args"])));
-        if errand.profile.model.is_none() && uses(&templates.clone().into(), MODEL) {
-            return Err("its arguments hold `{{ model }}`, and no `model` is set".to_owned());
-        }
         let is_placed = uses(&settings["args"], PROMPT);
         if settings["prompt_via"] == "argv" && !is_placed {
             templates.push(format!("{{{{{PROMPT}}}}}"));
@@ -155,7 +153,12 @@ impl Printed {
     fn select_from(&mut self, record: &Document) {
         for Key(key, ..) in PARSE_KEYS.iter().skip(1) {
             let value = steps(&self.parse[key]).and_then(|steps| json::parse_tree(record.get(&steps)?).ok());
-            self.found.extend(value.filter(|value: &Value| !value.is_null()).map(|value| ((*key).to_owned(), value)));
+            match value {
+                // It has recovered.
+                Some(Value::Null) if *key == "error_when" => drop(self.found.remove(*key)),
+                Some(Value::Null) | None => {}
+                Some(value) => drop(self.found.insert((*key).to_owned(), value)),
+            }
         }
     }
 
@@ -169,12 +172,16 @@ impl Printed {
 
     /// Programs print notices before their JSON, which then starts on a line of its own.
     fn read_document(&mut self) -> bool {
-        const STARTS_TRIED_MAX: usize = 16;
+        /// Bounds the work, since each try may read all that follows it.
+        const BYTES_TRIED_MAX: usize = 16 * ANSWER_BYTES_MAX;
         let whole = std::mem::take(&mut self.whole);
-        let starts = whole.match_indices('\n').map(|(at, _)| &whole[at + 1..]).filter(|it| it.starts_with(['{', '[']));
-        let Some(document) =
-            [&*whole].into_iter().chain(starts).take(STARTS_TRIED_MAX).find_map(|it| Document::parse(it).ok())
-        else {
+        let starts = whole.rmatch_indices('\n').map(|(at, _)| &whole[at + 1..]).filter(|it| it.starts_with(['{', '[']));
+        let mut tried = 0;
+        let starts = starts.take_while(|it| {
+            tried += it.len();
+            tried <= BYTES_TRIED_MAX
+        });
+        let Some(document) = [&*whole].into_iter().chain(starts).find_map(|it| Document::parse(it).ok()) else {
             return false;
         };
         self.select_from(&document);

@@ -35,10 +35,14 @@ impl Pass {
     }
 
     pub fn book_call(&mut self, tx: &Tx, position: Position, call: Call, now: Millis) -> Result<()> {
-        if call.charge.usd > Usd(0) && tx.call_forget_unpriced(self.run.seq, &call.id)? {
+        let station = self.board.card(position).station.clone();
+        let is_harness = self.flow.station(&station).is_some_and(|it| it.work.profile().is_some());
+        if (is_harness && tx.call_forget_blank(self.run.seq, &call.id)?)
+            || (call.charge.usd > Usd(0) && tx.call_forget_unpriced(self.run.seq, &call.id)?)
+        {
             self.ledger = Ledger::load(tx, &self.run, &self.flow)?;
         }
-        self.enter_call(tx, position, &self.board.card(position).station.clone(), call, now)
+        self.enter_call(tx, position, &station, call, now)
     }
 
     /// Books the calls whose replies an earlier driver saved, in case it died before it could.

@@ -105,6 +105,17 @@ impl Pass {
         Ok(None)
     }
 
+    /// How many of the cards that are at a harness now can work side by side.
+    fn harnesses_at_once(&self) -> usize {
+        let at_once = |station: &Station| {
+            let is_there =
+                |card: &&Card| card.station == station.id && matches!(card.state, State::Ready | State::Working);
+            self.board.cards().iter().filter(is_there).take(station.wip as usize).count()
+        };
+        let harnesses = self.flow.stations.iter().filter(|station| station.work.profile().is_some());
+        harnesses.map(at_once).sum::<usize>().min(self.slots as usize)
+    }
+
     fn dispatch(&mut self, tx: &Tx, position: Position, station: &Station, now: Millis) -> Result<Visit> {
         let card = self.board.card(position);
         let slot = (0..).find(|slot| !self.occupants.contains_key(slot)).unwrap_or_default();
@@ -130,7 +141,7 @@ impl Pass {
             usd_left: station
                 .work
                 .profile()
-                .and_then(|_| self.ledger.usd_left(&self.run, &self.flow, position, station)),
+                .and_then(|_| self.ledger.usd_left(&self.run, &self.flow, position, station, self.harnesses_at_once())),
             idempotency_key,
             lineage: station.work.agent().map(|_| lineage(card)).unwrap_or_default(),
             survivors: (station.track == Track::Root)

@@ -69,13 +69,17 @@ impl Ledger {
         })
     }
 
-    pub fn usd_left(&self, run: &Run, flow: &Flow, card: Position, station: &Station) -> Option<Usd> {
-        let own = [(run_limit(run, flow), Some(&self.run)), (flow.budgets.card, self.cards.get(&card))];
+    /// What one of `sharers` cards may spend: of a budget that they have in common, an equal part.
+    pub fn usd_left(&self, run: &Run, flow: &Flow, card: Position, station: &Station, sharers: usize) -> Option<Usd> {
+        let whole = (run_limit(run, flow), Some(&self.run));
         let wave = (card != ROOT).then_some((flow.budgets.wave, Some(&self.wave)));
         let subflows =
             station.enclosures.iter().map(|(id, limit)| (*limit, self.subflows.get(&entrant(flow, id, card))));
         let left = |(limit, spent): (Limit, Option<&Charge>)| Some(Usd(limit.usd?.0 - spent.map_or(0, |it| it.usd.0)));
-        own.into_iter().chain(wave).chain(subflows).filter_map(left).min()
+        // Rounded up, since a share of nothing would get nowhere.
+        let share = |left: Usd| Usd(left.0.max(0).cast_unsigned().div_ceil(sharers.max(1) as u64).cast_signed());
+        let shared = wave.into_iter().chain([whole]).filter_map(left).map(share);
+        subflows.chain([(flow.budgets.card, self.cards.get(&card))]).filter_map(left).chain(shared).min()
     }
 
     pub fn stops_card(&self, flow: &Flow, card: Position, station: &Station) -> Option<String> {

@@ -32,7 +32,7 @@ pub(crate) struct Pass {
     /// The stations that can leave findings.
     pub gates: Vec<StationId>,
     pub closed: HashMap<StationId, Closure>,
-    slots: u32,
+    pub slots: u32,
     patience: Patience,
     /// When this pass would have begun, had it been driven without a break.
     pub driven_since: Millis,

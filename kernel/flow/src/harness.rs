@@ -1,5 +1,6 @@
 //! Somebody else's agent program. The loader knows what all profiles share, and leaves the rest to the provider.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -7,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::model::HostPath;
+use crate::names::RelPath;
 use crate::providers::ModelSettings;
 
 /// A profile under `agents`, as one station uses it.
@@ -16,8 +18,8 @@ pub struct Profile {
     pub vetted: Vetted,
     /// The program, and its first arguments.
     pub command: Vec<String>,
-    /// Of the project's files that `command` names.
-    pub script_digests: Vec<String>,
+    /// The project's files that `command` names, each with its digest.
+    pub scripts: BTreeMap<RelPath, String>,
     /// `None` leaves the choice to the program.
     pub model: Option<String>,
     /// The station's, in place of any that the profile lists.
@@ -62,6 +64,9 @@ pub struct Traits {
     /// Where, in a project, the program keeps its `agents` directory.
     pub project_dir: Option<String>,
     pub read_only: bool,
+    pub needs_model: bool,
+    /// Otherwise `plugin_dirs` serve only to find a named agent.
+    pub loads_plugins: bool,
     pub limits_tools: bool,
     pub reports_usage: bool,
     pub reports_cost: bool,

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use crate::agent::Agent;
+use crate::agent::{Agent, Runner};
 use crate::conversation::Ask;
 use crate::harness::Profile;
 use crate::model::{Artifact, HostPath};
@@ -56,6 +56,22 @@ impl Work {
 
     pub fn command(&self) -> Option<&Command> {
         if let Labour::Command(command) = self.labour()? { Some(command) } else { None }
+    }
+
+    /// The project's files that it runs, each with its digest.
+    pub fn scripts(&self) -> Option<&BTreeMap<RelPath, String>> {
+        self.command().map(|command| &command.scripts).or(self.profile().map(|profile| &profile.scripts))
+    }
+
+    pub(crate) fn scripts_mut(&mut self) -> Option<&mut BTreeMap<RelPath, String>> {
+        match self.labour_mut()? {
+            Labour::Command(command) => Some(&mut command.scripts),
+            Labour::Agent(agent) => match &mut agent.runner {
+                Runner::Harness(profile) => Some(&mut profile.scripts),
+                Runner::Loop(_) => None,
+            },
+            Labour::Model(_) => None,
+        }
     }
 
     /// An agent has one too.

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use landlock::RulesetError;
+use landlock::{CompatLevel, Compatible, Ruleset, RulesetAttr, RulesetError, Scope};
 
 use crate::confine::empty_ruleset;
 use crate::filters;
@@ -38,4 +38,9 @@ pub fn check_law() -> Result<(), Unenforceable> {
     empty_ruleset(&Tier::Law(Law { roots: Vec::new(), executables: None })).map_err(|_| Unenforceable::Landlock)?;
     filters::on_own_thread(|| filters::refusals(None, false)?.iter().try_for_each(|filter| filters::apply(filter)))
         .map_err(Unenforceable::Seccomp)
+}
+
+/// Whether an agent's programs can be kept from signalling other processes.
+pub fn can_scope_signals() -> bool {
+    Ruleset::default().set_compatibility(CompatLevel::HardRequirement).scope(Scope::Signal).is_ok()
 }

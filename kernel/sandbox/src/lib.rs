@@ -20,7 +20,7 @@ mod spawn;
 mod system;
 
 pub use client::{Keeper, StopHandle};
-pub use host::{Unconfinable, Unenforceable, check_host, check_law};
+pub use host::{Unconfinable, Unenforceable, can_scope_signals, check_host, check_law};
 pub use keeper::serve;
 pub use output::{LAST_WORDS_BYTES, STDOUT_BYTES_MAX};
 pub use processes::{forbid_core_dumps, kill_marked};

@@ -143,6 +143,12 @@ impl Tx<'_> {
         Ok(self.change(sql, params![run.0, id])? == 1)
     }
 
+    /// Takes out a blank that has stood for a call, so that the call can be recorded. False if there is none.
+    pub fn call_forget_blank(&self, run: RunSeq, id: &str) -> Result<bool> {
+        let sql = "DELETE FROM model_calls WHERE run = ?1 AND id = ?2 AND result = ?3 AND charged_nanos = 0";
+        Ok(self.change(sql, params![run.0, id, CallResult::Unanswered.to_string()])? == 1)
+    }
+
     /// False if the call is already in the ledger.
     pub fn call_record(&self, run: &Run, card: u32, station: &StationId, call: &Call, now: Millis) -> Result<bool> {
         let tokens = |count: fn(Usage) -> u64| call.usage.map(|usage| count(usage).cast_signed());

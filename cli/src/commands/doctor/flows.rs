@@ -24,6 +24,14 @@ impl Checkup {
             let fits = conduit_engine::check_flow(flow, home, &self.environment);
             self.report(format_args!("flow {} can run on this host", flow.name), fits)?;
             self.harnesses(flow)?;
+            let mut agents = flow.stations.iter().filter_map(|station| station.work.agent());
+            if agents.any(|agent| agent.runs_programs()) && !conduit_sandbox::can_scope_signals() {
+                self.out.line(format_args!(
+                    "note  the agents of flow {} can signal this user's other processes; \
+                     preventing that needs Landlock level 6 (Linux 6.12)",
+                    flow.name
+                ))?;
+            }
         }
         let variables: BTreeSet<&str> = flows
             .iter()

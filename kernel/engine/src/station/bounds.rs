@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use conduit_flow::{Command, EnvValue, SEED_FILE, Station, WorkspaceMode, sha256_hex};
+use conduit_flow::{EnvValue, RelPath, SEED_FILE, Station, WorkspaceMode, sha256_hex};
 use conduit_sandbox::{Finished, Job, Law, Policy, Tier};
 use conduit_store::Assignment;
 
@@ -107,12 +107,12 @@ impl Workshop {
     }
 
     /// Whatever an agent has done to the workspace, and however its attempt ended, no script of its own is run.
-    pub(super) fn check_scripts(&self, command: &Command) -> Result<(), Setback> {
+    pub(super) fn check_scripts(&self, scripts: &BTreeMap<RelPath, String>) -> Result<(), Setback> {
         let is_genuine = |path: &Path, digest: &String| {
             (self.site.mode != WorkspaceMode::InPlace && self.space.matches_project(path))
                 || self.space.digest(path, Flush::No).is_ok_and(|found| found.as_ref() == Some(digest))
         };
-        match command.scripts.iter().find(|(path, digest)| !is_genuine(path.as_path(), digest)) {
+        match scripts.iter().find(|(path, digest)| !is_genuine(path.as_path(), digest)) {
             Some((path, _)) => Err(Setback::Blocked(format!(
                 "`{path}` in the workspace is not the project's: an agent has changed it, or the project's is not committed"
             ))),

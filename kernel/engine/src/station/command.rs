@@ -143,7 +143,7 @@ impl Workshop {
         hands: &mut Hands,
     ) -> Result<Stdout, Setback> {
         if self.has_agents {
-            self.check_scripts(command)?;
+            self.check_scripts(&command.scripts)?;
         }
         let writes = if command.read_only { Writes::Nothing } else { writes };
         let lawful = || self.bounds(station, visit, writes, true, &command.env);
@@ -273,7 +273,14 @@ pub(super) fn mask(environment: &Environment, variables: &BTreeMap<String, EnvVa
         EnvValue::Literal(_) => None,
     });
     let in_json = |secret: &str| Value::from(secret).to_string().trim_matches('"').to_owned();
-    secrets.fold(text.to_owned(), |text, secret| text.replace(&secret, "***").replace(&in_json(&secret), "***"))
+    let secrets: Vec<String> = secrets.collect();
+    // Output is also handled a line at a time, and programs trim what they are given.
+    let lines =
+        secrets.iter().flat_map(|secret| secret.lines()).map(str::trim).filter(|it| it.len() >= SECRET_BYTES_MIN);
+    let mut parts: Vec<&str> = secrets.iter().map(String::as_str).chain(lines).collect();
+    // Masking a part of one first would leave the rest of it.
+    parts.sort_by_key(|part| std::cmp::Reverse(part.len()));
+    parts.into_iter().fold(text.to_owned(), |text, part| text.replace(part, "***").replace(&in_json(part), "***"))
 }
 
 /// Each on a new line.

@@ -166,7 +166,7 @@ impl Workshop {
 
     /// The project's files that stations run, each with its digest.
     fn scripts(&self) -> impl Iterator<Item = (&RelPath, &String)> {
-        self.flow.stations.iter().filter_map(|station| station.work.command()).flat_map(|command| &command.scripts)
+        self.flow.stations.iter().filter_map(|station| station.work.scripts()).flatten()
     }
 
     fn write_outputs(&self, station: &Station, visit: &Visit, content: &[u8]) -> Result<(), Setback> {

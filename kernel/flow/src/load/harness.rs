@@ -37,10 +37,21 @@ pub(super) fn read(fields: Fields, post: &Post, context: &Context) -> Option<Age
     if let Some(at) = post.station.get("image_inputs").filter(|_| !post.judges) {
         at.report(Code::ConflictingKeys, "a harness opens images itself", "list them in `inputs`");
     }
+    if traits.needs_model && profile.model.is_none() {
+        let problem = format!("the arguments of `{}` hold `{{{{ model }}}}`", profile.name);
+        at.report(Code::MissingKey, problem, "set `model`, here or in the profile");
+    }
+    if let Some(at) = fields.get("read_only").filter(|at| read_only && !post.judges && at.flag() == Some(false)) {
+        let fix = "remove the key, or use a profile that may write";
+        at.report(Code::ConflictingKeys, format!("the profile `{}` is read-only", profile.name), fix);
+    }
     let idle = fields.get("idle_timeout_seconds").and_then(|at| at.duration(Duration::from_secs(1)));
     profile.silence_max = idle.or(profile.silence_max);
     if let Some(name) = fields.text("agent").or(agent) {
         profile.definition = definition(fields.get("agent").unwrap_or(at), name, &profile, context);
+    } else if !traits.loads_plugins && !profile.plugin_dirs.is_empty() {
+        let problem = format!("`{}` loads no plugins, and no agent is named from its `plugin_dirs`", profile.name);
+        at.report(Code::ConflictingKeys, problem, "name an `agent`, or use a profile without `plugin_dirs`");
     }
 
     // Every profile of a provider without a program of its own is another maker's, with its own prices and limits.

@@ -147,11 +147,14 @@ fn stated(name: &str, vetted: Vetted, fields: Fields, context: &Context) -> Opti
         (None, Some(program)) => vec![program],
         _ => words(fields.require("command")?)?,
     };
-    let digest = |word: &String| context.script_digest(&RelPath::normalise(word.as_ref()).ok()?);
+    let script = |word: &String| {
+        let path = RelPath::normalise(word.as_ref()).ok()?;
+        context.script_digest(&path).map(|digest| (path, digest))
+    };
     let mut profile = Profile {
         name: name.to_owned(),
         vetted,
-        script_digests: command.iter().filter_map(digest).collect(),
+        scripts: command.iter().filter_map(script).collect(),
         command,
         model,
         tools: None,

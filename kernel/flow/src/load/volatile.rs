@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use crate::model::{Artifact, Station, Track};
-use crate::work::Labour;
 
 #[derive(Clone, Copy)]
 struct Writer {
@@ -32,8 +31,8 @@ pub(super) fn mark(stations: &mut [Station]) {
         station.inputs.iter_mut().for_each(|input| input.volatile = is_written_from(input, position));
         station.outputs.iter_mut().for_each(|output| output.volatile = is_written_from(output, position + 1));
         // A file that a station writes is data, even where an old copy in the project made it look like a script.
-        if let Some(Labour::Command(command)) = station.work.labour_mut() {
-            command.scripts.retain(|path, _| !writers.contains_key(&(false, path.as_path().to_owned())));
+        if let Some(scripts) = station.work.scripts_mut() {
+            scripts.retain(|path, _| !writers.contains_key(&(false, path.as_path().to_owned())));
         }
     }
 }

@@ -5,7 +5,7 @@ use std::fs;
 use std::io::Read;
 use std::path::PathBuf;
 
-use conduit_flow::{ModelCall, Profile, decode_text, without_delimiters};
+use conduit_flow::{Charge, ModelCall, Profile, decode_text, without_delimiters};
 use conduit_sandbox::{Exit, Finished, STDOUT_BYTES_MAX};
 use conduit_store::{Call, CallResult, Millis, Usage, now};
 
@@ -105,7 +105,9 @@ impl Engagement<'_, '_> {
     }
 
     fn invoke(&mut self) -> Result<String, Setback> {
+        self.shift.shop.check_scripts(&self.profile.scripts)?;
         if self.memo.session.is_none() {
+            self.memo.verdict = None;
             let ModelRequest { system, prompt, .. } = self.shift.begin()?;
             self.memo.prompt = format!("{system}\n\n{prompt}").trim_start().to_owned();
             if let Some(path) = &self.memo.verdict_at {
@@ -114,7 +116,9 @@ impl Engagement<'_, '_> {
             }
         }
         let job = self.invoker.prepare(self.shift, &self.memo)?;
-        self.memo.running = Some((uuid::Uuid::now_v7().simple().to_string(), now()));
+        let id = uuid::Uuid::now_v7().simple().to_string();
+        let blank = Call { charge: Charge::default(), ..self.price(None, None, id.clone(), 0)? };
+        (self.memo.running, self.memo.last) = (Some((id, now())), Some(self.header(blank)));
         self.save()?;
         let (finished, account) = self.invoker.run(self.shift, job, &self.memo)?;
         let may_be_billed = !matches!(finished.exit, Exit::NotStarted(_));
@@ -131,7 +135,10 @@ impl Engagement<'_, '_> {
         let counted = if account.is_cumulative { self.memo.counted } else { Usage::default() };
         let usage = account.usage.map(|usage| usage.since(counted));
         let cost_usd = account.cost_usd.filter(|_| self.profile.vetted.traits.reports_cost);
-        let written = self.take_written_verdict();
+        let written = self.take_written_verdict().or(self.memo.verdict.take());
+        if !matches!(account.ending, Some(Ok(_))) {
+            self.memo.verdict = written.as_deref().map(|text| self.shift.mask(text));
+        }
         let ending = account.ending.map(|it| it.map(|answer| self.shift.mask(&written.unwrap_or(answer))));
         self.memo.answer = ending.as_ref().and_then(|it| it.as_ref().ok()).cloned();
 

@@ -12,12 +12,15 @@ use crate::station::Header;
 /// The first line of its file is `last`, as in a receipt, so that a new driver books that call.
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Memo {
+    /// While an invocation is running, a blank that stands for it in the ledger should it never be taken up again.
     #[serde(skip)]
     pub last: Option<Header>,
     /// When the agent first had the card.
     pub since: Millis,
     /// Where a critic may write its verdict.
     pub verdict_at: Option<PathBuf>,
+    /// What a critic wrote there in an invocation that was cut short.
+    pub verdict: Option<String>,
     pub session: Option<String>,
     /// All that has been booked for the session.
     pub counted: Usage,
@@ -44,8 +47,8 @@ impl Memo {
         fs::rename(draft, path)
     }
 
-    /// The next invocation starts afresh, among the files that this one has left.
+    /// The next invocation starts afresh.
     pub fn end_session(&mut self) {
-        (self.session, self.counted) = (None, Usage::default());
+        (self.session, self.verdict, self.counted) = (None, None, Usage::default());
     }
 }
