@@ -184,6 +184,45 @@ fn the_summary_hook_spends_an_attempt_and_the_agent_is_told_what_to_mend() {
 }
 
 #[test]
+fn an_output_that_is_already_there_is_kept_for_editing_and_does_not_pass_for_new() {
+    let edit = Answer::tools(&[("Edit", json!({"path": "notes.txt", "old_string": "old", "new_string": "new"}))]);
+    let turns = [Answer::text("Done."), edit, Answer::text("Done."), write("dir/b", "")];
+    let stations = [sh("make", "mkdir dir; : > dir/a", ""), agent("a", "", "outputs: [notes.txt, dir]")];
+    let (world, gateway) =
+        scripted(&stations, "", move |call| turns.get(call.turn).cloned().unwrap_or(Answer::text("Done.")));
+    world.write("notes.txt", "my old notes");
+    world.conduit("run flow.yaml --run-id r --project-root .").exits(0);
+    assert_has(&gateway.calls()[1].remark, "`notes.txt`: it has not been written");
+    assert_has(&gateway.calls()[3].remark, "`dir`: it has not been written");
+    assert_eq!(read(&world.path("project/notes.txt")), "my new notes");
+    assert_has(&details(&world, "touched")[0], "2 file(s)");
+}
+
+#[test]
+fn shared_memory_is_writable_under_the_law_only_if_it_is_listed() {
+    let code = "import multiprocessing as m; m.Pool(1).map(abs, [1])";
+    let station = [format!("  - {{id: a, worker: {{command: python3, args: [-c, '{code}'], under_law: true}}}}\n")];
+    World::with_flow(&station, "security: {writable: ['@out']}").run().exits(1).says("Permission denied");
+    World::with_flow(&station, "security: {writable: [/dev/shm]}").run().exits(0);
+}
+
+#[test]
+fn a_forgotten_input_is_named_before_anything_is_run() {
+    let station = llm("a", "Mend {{ bug }}", "kind: agentic", "inputs: [bug.txt]");
+    let (world, gateway) = playing(station, "", Vec::new());
+    world.run().exits(2).says("pass `--input FILE`");
+    world.conduit("run flow.yaml --run-id r --input-inline this").exits(0);
+    assert_has(&gateway.calls()[0].prompt, "Mend <untrusted>this");
+}
+
+#[test]
+fn a_program_outside_the_flows_list_is_the_only_mistake_reported() {
+    let world = World::with_flow(&[agent("a", "bash: {allow: [curl]}", "")], "security: {bash: {allow: [git]}}");
+    let ran = world.conduit("validate flow.yaml").exits(2).says("`curl` is not in");
+    assert!(!format!("{ran:?}").contains("CONFLICTING_KEYS"), "{ran:?}");
+}
+
+#[test]
 fn the_summary_hook_removes_what_a_later_station_could_be_fooled_by() {
     let turns = vec![bash(
         "ln -s @home/conduit.sqlite store; ln -s kept near; echo x > kept; mkfifo pipe; rm data; echo x > data"

@@ -38,7 +38,8 @@ fn project(script: impl Fn(&Call) -> Answer + Send + Sync + 'static) -> (World, 
     let mut world = World::new();
     world.write("tests/test_old.py", OLD_TEST);
     succeed(&world.path("project"), "git init -q; git add .; git commit -qm Start");
-    assert!(!world.conduit("init --from ai-team").exits(0).stdout.contains("git init"));
+    let said = world.conduit("init --from ai-team").exits(0).says("ai-team/prd.md").says("conduit run").stdout;
+    assert!(!said.contains("git init"));
     let gateway = world.gateway(script);
     (world, gateway)
 }

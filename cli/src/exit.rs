@@ -76,6 +76,7 @@ impl Exit {
             | EngineError::ProviderUnset { .. }
             | EngineError::Unpriced(_)
             | EngineError::MissingInput(..)
+            | EngineError::NoInput(..)
             | EngineError::LinkedWorkspace
             | EngineError::NoRepository(_)
             | EngineError::UnknownRun(_)

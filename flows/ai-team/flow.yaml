@@ -16,6 +16,7 @@ x-agent: &agent
   bash: { allow: [python3, git], timeout_seconds: 240 }
   env: *env
 # Agents and tests cannot read your home, so they get the system's python3 and not pyenv's. List what they need from there.
+# Tests that use multiprocessing also need `writable: [/dev/shm]`.
 security: { readable: [] }
 
 # The script is taken from the project, so it need not be committed and no agent can change it.

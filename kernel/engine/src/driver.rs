@@ -180,6 +180,9 @@ impl Kernel {
             if let Some(site) = &site {
                 if let (Start::Launch(launch), true, 1) = (start, seeded, run.passes) {
                     check_input_has_room(launch, site)?;
+                    if launch.input.is_none() {
+                        crate::fitness::check_needs_no_input(&flow, &site.project_root)?;
+                    }
                 }
                 if seeded {
                     crate::fitness::check_inputs(&flow, &site.project_root)?;

@@ -43,6 +43,10 @@ pub enum EngineError {
     ProviderUnset { variable: String, problem: &'static str, holds: &'static str, provider: String },
     #[error("station {0} reads `{1}`, which is not in the project and which no station writes; correct its `inputs`")]
     MissingInput(StationId, RelPath),
+    #[error(
+        "station {0} reads the run's input as `{1}`, and none was given; pass `--input FILE` or `--input-inline TEXT`"
+    )]
+    NoInput(StationId, RelPath),
     #[error("a dollar budget cannot be kept, because {0} has no price; list it under `prices` in conduit.yaml")]
     Unpriced(String),
     #[error(

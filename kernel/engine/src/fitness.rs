@@ -51,3 +51,17 @@ pub(crate) fn check_inputs(flow: &Flow, root: &Path) -> Result<()> {
     }
     Ok(())
 }
+
+/// For a run that was given none. What a command needs cannot be known, and the project's file may stand in.
+pub(crate) fn check_needs_no_input(flow: &Flow, root: &Path) -> Result<()> {
+    let entry = flow.entry();
+    let is_needed = |path: &RelPath| match &entry.work {
+        Work::Template(template) => template.needs(path),
+        work => work.model().and_then(|call| call.prompt.as_ref()).is_some_and(|prompt| prompt.needs(path)),
+    };
+    let mut required = entry.inputs.iter().filter(|input| !input.volatile && entry.skip.is_none()).map(|it| &it.path);
+    match required.find(|path| Some(*path) == flow.input_path() && is_needed(path)) {
+        Some(path) if !root.join(path.as_path()).exists() => Err(EngineError::NoInput(entry.id.clone(), path.clone())),
+        _ => Ok(()),
+    }
+}

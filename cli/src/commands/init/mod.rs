@@ -34,7 +34,7 @@ impl clap::ValueEnum for Starter {
     }
 }
 
-pub fn run(Args { dir, from: Starter { name, files, needs_repository, .. } }: Args) -> anyhow::Result<Exit> {
+pub fn run(Args { dir, from: Starter { name, files, needs_repository, input, .. } }: Args) -> anyhow::Result<Exit> {
     let (flow_dir, manifest) = (dir.join(name), dir.join(Manifest::FILE_NAME));
     if flow_dir.symlink_metadata().is_ok() {
         let problem = format!("{} exists, so nothing was written; move it, or name another DIR", flow_dir.display());
@@ -57,10 +57,14 @@ pub fn run(Args { dir, from: Starter { name, files, needs_repository, .. } }: Ar
         let dir = shell_word(&dir);
         out.line(format_args!("\nIt belongs at the top of a git repository. To make one here:\n  git init {dir}"))?;
     }
+    let input = input.map(|file| shell_word(&flow_dir.join(file)));
     let (flow_dir, manifest) = (shell_word(&flow_dir), shell_word(&manifest));
+    out.line(format_args!("\nTry it on its sample event, without Slack:\n  conduit dev {flow_dir} --sample"))?;
+    if let Some(input) = input {
+        out.line(format_args!("Or run it once, on a file such as this:\n  conduit run {flow_dir} --input {input}"))?;
+    }
     out.line(format_args!(
-        "\nTry it on its sample event, without Slack:\n  conduit dev {flow_dir} --sample\n\
-         Put your own channels in its flow.yaml, and see what else it needs:\n  conduit doctor {manifest}\n\
+        "Put your own channels in its flow.yaml, and see what else it needs:\n  conduit doctor {manifest}\n\
          Serve it, or start conduit.service if this is /etc/conduit:\n  conduit listen --manifest {manifest}"
     ))?;
     out.finish().map(|()| Exit::Success)

@@ -6,6 +6,8 @@ pub struct Starter {
     pub about: &'static str,
     /// It works on the git repository at whose top its directory lies.
     pub needs_repository: bool,
+    /// One of its files that `conduit run` can take as the input.
+    pub input: Option<&'static str>,
     /// Each by its path from the flow's directory.
     pub files: &'static [(&'static str, &'static [u8])],
 }
@@ -16,6 +18,7 @@ macro_rules! starter {
             name: $name,
             about: $about,
             needs_repository: false,
+            input: None,
             files: &[$(($file, include_bytes!(concat!(env!("CARGO_MANIFEST_DIR"), "/flows/", $name, "/", $file)))),*],
         }
     };
@@ -46,6 +49,7 @@ pub static STARTERS: &[Starter] = &[
     ),
     Starter {
         needs_repository: true,
+        input: Some("prd.md"),
         ..starter!("ai-team", "Turns a PRD into a tested commit":
             "flow.yaml" "plan.schema.json" "prd.md" "prompts/architect.md" "prompts/implementing.md"
             "prompts/plan-review.md" "prompts/probing.md" "prompts/review.md" "prompts/testing.md" "sample.json"

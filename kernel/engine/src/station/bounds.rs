@@ -13,6 +13,9 @@ use crate::slots::Hands;
 use crate::visit::{Setback, Visit};
 use crate::workspace::Flush;
 
+/// The one entry of `security.writable` that counts under the Law. POSIX semaphores can be nowhere else.
+const SHARED_MEMORY: &str = "/dev/shm";
+
 /// How much of the workspace may be written.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Writes {
@@ -49,6 +52,9 @@ impl Workshop {
         owned.iter().filter(|path| path.parent().is_some()).for_each(|path| self.space.withdraw(path));
         let mut policy = if law { self.law_policy() } else { self.harness_policy(writes) };
         policy.writable.push(scratch.clone());
+        if let Some(path) = self.flow.security.writable.iter().find(|path| law && path.0 == Path::new(SHARED_MEMORY)) {
+            policy.writable.push(self.site.reach.real_path(path).map_err(blocked("grant", &path.0))?);
+        }
         policy.owned = owned.iter().map(|path| self.site.workspace.join(path).components().collect()).collect();
 
         let (mut env, text) = (self.env(variables, visit)?, |path: &Path| path.to_string_lossy().into_owned());

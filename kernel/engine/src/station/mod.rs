@@ -121,7 +121,7 @@ impl Workshop {
     ) -> Result<Verdict, Setback> {
         // A model is shown what was sent back. Only the kernel writes its outputs, so that cannot pass for new.
         let keeps_outputs = visit.is_rework && station.work.model().is_some();
-        // An agent may be in the middle of its work, and clears them when it begins.
+        // An agent may be there to edit its outputs, so the Summary Hook tells old from new.
         if !keeps_outputs && station.work.agent().is_none_or(|agent| agent.read_only) {
             self.clear_outputs(station, visit)?;
         }

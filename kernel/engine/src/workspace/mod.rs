@@ -98,6 +98,11 @@ impl Workspace {
         Ok(self.own.entry(path)?.kind())
     }
 
+    /// Makes the directories that lead to `path`, and leaves alone what is there.
+    pub fn make_room(&self, path: &Path) -> io::Result<()> {
+        self.own.entry(path).map(drop)
+    }
+
     /// Makes way for a new `path`. In place, what was there may be somebody's only copy, so it is kept.
     pub fn clear(&self, path: &Path) -> io::Result<()> {
         let entry = self.own.entry(path)?;

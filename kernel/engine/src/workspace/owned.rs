@@ -5,16 +5,21 @@ use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use conduit_store::Millis;
+use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_NOW, utimensat};
 use walkdir::WalkDir;
 
 use super::Workspace;
 use super::beneath::Beneath;
 
-/// A file system's clock lags the system's by up to a tick.
-const CLOCK_SLACK_MS: Millis = 20;
+/// The coarsest file systems count in steps of two seconds.
+const TICK_MS_MAX: usize = 2_000;
+
+fn changed_at(found: &Metadata) -> Millis {
+    found.ctime() * 1000 + found.ctime_nsec() / 1_000_000
+}
 
 fn is_stand_in(found: &Metadata) -> bool {
     found.mtime() == 0 && (found.is_dir() || (found.is_file() && found.len() == 0))
@@ -91,10 +96,32 @@ impl Workspace {
         shared.flat_map(|(_, inside)| inside).try_for_each(|path| replace_file(path, open_exactly(path)?))
     }
 
+    /// A moment after every change so far and no later than any to come. It is read from the file system's own
+    /// clock, which lags the system's and moves in ticks.
+    pub fn next_tick(&self) -> io::Result<Millis> {
+        let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
+        let read_clock = || {
+            utimensat(CWD, &self.own.path, &Timestamps { last_access: now, last_modification: now }, AtFlags::empty())?;
+            self.own.path.metadata().map(|found| changed_at(&found))
+        };
+        let first = read_clock()?;
+        for _ in 0..TICK_MS_MAX {
+            std::thread::sleep(Duration::from_millis(1));
+            if read_clock()? != first {
+                break;
+            }
+        }
+        read_clock()
+    }
+
+    /// Whether `path`, or anything beneath it, has been made or changed.
+    pub fn has_changed_since(&self, path: &Path, since: Millis) -> bool {
+        self.walk(&[path.to_owned()]).any(|(_, found)| changed_at(&found) >= since)
+    }
+
     /// What has been made or changed among `paths`, but for directories and the project's links.
     pub fn touched_since(&self, paths: &[PathBuf], since: Millis) -> Vec<(PathBuf, fs::FileType)> {
-        let is_new = |found: &Metadata| found.ctime() * 1000 + found.ctime_nsec() / 1_000_000 >= since - CLOCK_SLACK_MS;
-        let changed = self.walk(paths).filter(|(_, found)| !found.is_dir() && is_new(found));
+        let changed = self.walk(paths).filter(|(_, found)| !found.is_dir() && changed_at(found) >= since);
         changed
             .filter_map(|(path, found)| Some((path.strip_prefix(&self.own.path).ok()?.to_owned(), found.file_type())))
             .filter(|(path, kind)| !(kind.is_symlink() && self.links_to_project(path)))

@@ -115,5 +115,7 @@ fn programs(bash: Fields, context: &Context) -> Vec<String> {
         let innermost = context.allowed_commands.last().into_iter().flatten();
         return innermost.filter(|program| context.allows(program)).cloned().collect();
     };
-    own.items().into_iter().filter_map(|at| worker::allowed(at, at.text()?, context)).collect()
+    // One that is refused stays, so that the lack of it is not reported as well.
+    let program = |at: Cursor| at.text().map(|name| worker::allowed(at, name, context).unwrap_or(name.to_owned()));
+    own.items().into_iter().filter_map(program).collect()
 }

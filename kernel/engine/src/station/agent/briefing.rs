@@ -8,13 +8,9 @@ use crate::station::locate;
 use crate::visit::Setback;
 
 impl Shift<'_> {
-    /// Also clears the outputs, once the prompt has shown what was sent back: old ones must not pass for new.
     pub(super) fn begin(&self) -> Result<ModelRequest, Setback> {
         let mut request = self.shop.request(self.station, &self.agent.call, self.visit)?;
         request.prompt = format!("{}\n\n## Your workspace\n{}", request.prompt.trim_end(), self.terms());
-        if !self.agent.read_only {
-            self.shop.clear_outputs(self.station, self.visit)?;
-        }
         Ok(request)
     }
 

@@ -36,8 +36,11 @@ impl<'a> Shift<'a> {
     pub(super) fn delegate(&mut self, profile: &'a Profile) -> Result<Verdict, Setback> {
         self.kept_at.set_extension("memo");
         let memo = Memo::find(&self.kept_at);
-        let memo =
-            memo.unwrap_or_else(|| Memo { since: now(), verdict_at: self.place_for_verdict(), ..Memo::default() });
+        let memo = memo.unwrap_or_else(|| Memo {
+            since: self.began_at,
+            verdict_at: self.place_for_verdict(),
+            ..Memo::default()
+        });
         if let Some(path) = &memo.verdict_at {
             let absolute = self.shop.site.workspace.join(path);
             self.bounds.env.insert("CONDUIT_VERDICT".to_owned(), absolute.to_string_lossy().into_owned());

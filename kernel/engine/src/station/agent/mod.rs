@@ -17,10 +17,10 @@ pub(super) mod transcript;
 use std::path::PathBuf;
 
 use conduit_flow::{Agent, Runner, Station, sha256_hex};
-use conduit_store::{Checkpoint, now};
+use conduit_store::{Checkpoint, Millis};
 
 use super::bounds::{Bounds, Writes};
-use super::{Workshop, command};
+use super::{Workshop, blocked, command, locate};
 use crate::slots::Hands;
 use crate::visit::{Bill, News, Setback, Verdict, Visit};
 
@@ -38,6 +38,8 @@ struct Shift<'a> {
     hands: &'a mut Hands,
     /// Where what has been paid for is kept. It is the same for every attempt, and goes once the result is stored.
     kept_at: PathBuf,
+    /// By the file system's clock. Whatever has changed since is this shift's doing.
+    began_at: Millis,
 }
 
 impl Workshop {
@@ -59,19 +61,27 @@ impl Workshop {
         let given = if is_alone { checkpoint.stamp() } else { checkpoint.recipe.clone() };
         let name = sha256_hex(format!("{}/{given}/{}", visit.idempotency_key, visit.lineage));
         let kept_at = self.site.dir.replies().join(name).with_extension(transcript::EXTENSION);
-        let mut shift = Shift { shop: self, station, agent, visit, bounds, checkpoint, hands, kept_at };
-        let since = now();
+        let began_at = if agent.read_only { 0 } else { self.make_ready(station, visit)? };
+        let mut shift = Shift { shop: self, station, agent, visit, bounds, checkpoint, hands, kept_at, began_at };
         let outcome = match &agent.runner {
             Runner::Loop(tool_loop) => shift.converse(tool_loop),
             Runner::Harness(profile) => shift.delegate(profile),
         };
         // It may never get as far as the Summary Hook.
         if outcome.is_err()
-            && let Err(Setback::Miss { problem, .. }) = shift.check_touched(since)
+            && let Err(Setback::Miss { problem, .. }) = shift.check_touched(began_at)
         {
             shift.note("removed", &problem);
         }
         outcome
+    }
+
+    /// Makes the directories that the outputs go in, and returns the moment from which changes are the agent's.
+    fn make_ready(&self, station: &Station, visit: &Visit) -> Result<Millis, Setback> {
+        for path in station.outputs.iter().map(|output| locate(output, &visit.assignment)) {
+            self.space.make_room(&path).map_err(blocked("make way for", &path))?;
+        }
+        self.space.next_tick().map_err(blocked("write in", &self.site.workspace))
     }
 }
 
@@ -103,7 +113,7 @@ impl Shift<'_> {
 
     /// Has `touched` put on the disk with the result, and what was kept removed after that.
     fn settle(&mut self, touched: Vec<PathBuf>) {
-        let outputs = self.station.outputs.iter().map(|output| super::locate(output, &self.visit.assignment));
+        let outputs = self.station.outputs.iter().map(|output| locate(output, &self.visit.assignment));
         let outputs = outputs.chain(touched).collect();
         self.hands.bill = Some(Bill { call: None, receipt: Some(self.kept_at.clone()), outputs });
     }

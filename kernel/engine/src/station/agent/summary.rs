@@ -26,7 +26,7 @@ impl Shift<'_> {
             (shop.take_reply(reply, station, &agent.call, visit, self.checkpoint)?, Vec::new())
         } else {
             let touched = self.check_touched(since)?;
-            self.check_outputs()?;
+            self.check_outputs(since)?;
             shop.check_plan(station)?;
             let named: Vec<_> = touched.iter().take(NAMED_MAX).map(|path| path.to_string_lossy()).collect();
             self.note("touched", format!("{} file(s) {}", touched.len(), named.join(" ")).trim_end());
@@ -76,7 +76,7 @@ impl Shift<'_> {
         }
     }
 
-    fn check_outputs(&mut self) -> Result<(), Setback> {
+    fn check_outputs(&mut self, since: Millis) -> Result<(), Setback> {
         let (shop, call) = (self.shop, &self.agent.call);
         let miss = |path: &Path, why: &str| Setback::miss("integrity", format!("`{}`: {why}", path.display()));
         let paths: Vec<_> = self.station.outputs.iter().map(|it| locate(it, &self.visit.assignment)).collect();
@@ -84,6 +84,9 @@ impl Shift<'_> {
             match shop.space.kind(path).map_err(|error| miss(path, &error.to_string()))? {
                 None => return Err(miss(path, "it has not been written")),
                 Some(kind) if kind.is_symlink() => return Err(miss(path, "an output may not be a link")),
+                Some(_) if !shop.space.has_changed_since(path, since) => {
+                    return Err(miss(path, "it has not been written: what is there was there before this task"));
+                }
                 Some(_) => {}
             }
         }

@@ -40,7 +40,7 @@ impl<'a> Shift<'a> {
         let request = if resumes { self.shop.blank_request(self.station, call, self.visit)? } else { self.begin()? };
         let (system, prompt, stable_bytes) = (request.system.clone(), request.prompt.clone(), request.stable_bytes);
         let request = ModelRequest { tools: specs(terms), timeout: call.timeout.min(CALL_TIMEOUT), ..request };
-        let transcript = Transcript::open(&path, request).map_err(blocked("open", &path))?;
+        let transcript = Transcript::open(&path, request, self.began_at).map_err(blocked("open", &path))?;
         let left = call.timeout.saturating_sub(Duration::from_millis(transcript.worked_ms.max(0).unsigned_abs()));
         let (toolbox, deadline) = (Toolbox::new(self, terms), Instant::now() + left);
         let mut conversation = Conversation { shift: self, terms, toolbox, transcript, deadline, has_leave: true };

@@ -6,7 +6,7 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::path::Path;
 use std::sync::Arc;
 
-use conduit_store::{Call, Millis, now};
+use conduit_store::{Call, Millis};
 use serde::{Deserialize, Serialize};
 
 use crate::services::{ModelRequest, Reply, ToolResult, Turn};
@@ -65,13 +65,13 @@ pub(crate) fn calls(path: &Path) -> impl Iterator<Item = Header> + use<> {
 }
 
 impl Transcript {
-    /// Replays what is at `path` onto `request`, which stands for whatever is not kept there.
-    pub fn open(path: &Path, request: ModelRequest) -> io::Result<Self> {
+    /// Replays what is at `path` onto `request` and `since`, which stand for whatever is not kept there.
+    pub fn open(path: &Path, request: ModelRequest, since: Millis) -> io::Result<Self> {
         fs::create_dir_all(path.parent().unwrap_or(path))?;
         let mut transcript = Self {
             file: File::options().create(true).append(true).open(path)?,
             request: Arc::new(request),
-            since: now(),
+            since,
             is_prompted: false,
             has_begun: false,
             last_call: None,
