@@ -207,6 +207,16 @@ fn shared_memory_is_writable_under_the_law_only_if_it_is_listed() {
 }
 
 #[test]
+fn doctor_reports_an_allowed_program_that_an_agent_cannot_read() {
+    let (mut world, _gateway) = playing(agent("a", "", ""), "security: {bash: {allow: [sh, tool]}}", Vec::new());
+    std::fs::write(world.path("out/tool"), "").unwrap();
+    world.set_env("PATH", &format!("{}:/usr/bin:/bin", world.path("out").display()));
+    assert!(!world.conduit("doctor").exits(1).says("FAIL  `tool` is found").stdout.contains("`sh`"));
+    world.write_flow("flow.yaml", &[agent("a", "", "")], "security: {bash: {allow: [sh, tool]}, readable: ['@out']}");
+    assert!(!world.conduit("doctor").stdout.contains("`tool`"));
+}
+
+#[test]
 fn a_forgotten_input_is_named_before_anything_is_run() {
     let station = llm("a", "Mend {{ bug }}", "kind: agentic", "inputs: [bug.txt]");
     let (world, gateway) = playing(station, "", Vec::new());

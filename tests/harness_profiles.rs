@@ -179,6 +179,7 @@ fn a_described_program_fails_by_its_error_its_exit_code_or_its_silence() {
         (r#"echo '{"say": "Hi", "error": {"message": "No way"}, "usd": 0.5}'"#, "No way", json!(0.5)),
         (r#"echo '{"say": "Hi", "usd": 0.5}'; exit 7"#, "exited with 7", json!(0.5)),
         ("echo '{}'", "it printed nothing at `say`", json!(null)),
+        (r#"echo '{"said": 1}'"#, "(`parse.text`); the keys that it printed last are: said", json!(null)),
         ("echo Hi", "it printed no JSON", json!(null)),
     ] {
         let world = described("Go.", parse, script);
@@ -229,4 +230,36 @@ fn nothing_in_the_run_can_replace_a_profiles_program() {
 fn doctor_notes_a_host_on_which_agents_can_signal() {
     let said = described("Go.", "", "").conduit("doctor").exits(0).stdout;
     assert_eq!(said.contains("can signal this user's other processes"), !conduit_sandbox::can_scope_signals());
+}
+
+#[test]
+fn a_described_programs_cap_parks_the_card_and_spends_no_attempt() {
+    let parse = "parse: {format: json, error_when: error, capped_when: '(?i)quota'}";
+    for cap in [r#"echo '{"error": "Quota used"}'"#, "echo Quota used >&2; exit 1", "echo Quota used; exit 1"] {
+        let world = described("Go.", parse, &format!("[ -e $TMPDIR/met ] && exec echo 1; : > $TMPDIR/met; {cap}"));
+        world.run().exits(0);
+        assert_has(&world.conduit("journal r").stdout, "Quota used");
+    }
+    described("Go.", parse, r#"echo '["quota"]'"#).run().exits(0);
+    described("Go.", parse, "echo Broken >&2; exit 1").run().exits(1).says("Broken");
+    described("Go.", "parse: {capped_when: '('}", "").run().exits(2).says("no regular expression: unclosed group");
+}
+
+#[test]
+fn a_token_path_that_finds_nothing_leaves_the_usage_unreported() {
+    for (path, tokens) in [("out", json!(7)), ("wrong", json!(null))] {
+        let parse = format!("parse: {{format: json, tokens_input: in, tokens_output: {path}}}");
+        let world = described("Go.", &parse, r#"echo '{"in": 7, "out": 2}'"#);
+        world.run().exits(0);
+        assert_eq!(world.journaled("model_call")[0]["call"]["usage"]["input_tokens"], tokens);
+    }
+}
+
+#[test]
+fn a_harness_that_is_not_set_up_is_explained() {
+    let mut world = World::with_flow(&[harness("a", "Go.", "", "")], &profile("claude", "env: [ABSENT_KEY]"));
+    world.set_env("PATH", "/nowhere");
+    world.conduit("explain flow.yaml").exits(0).says("the harness p, for text");
+    world.conduit("doctor").says("?     ABSENT_KEY is unset");
+    world.run().exits(4).says("not on the PATH; install it");
 }

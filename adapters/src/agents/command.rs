@@ -4,12 +4,14 @@ use conduit_engine::harness::{Account, Errand, Event, Harness, Launch, Reader, T
 use conduit_flow::json::{self, Document, JsonPath};
 use conduit_flow::{HarnessKind, Key, Objection, Shape, Traits};
 use conduit_store::Usage;
+use regex::Regex;
 use serde_json::{Map, Value};
 
 use super::{count, prompt_with_definition, texts};
 
 const PROMPT: &str = "prompt";
 const SESSION: &str = "session_id";
+const CAPPED: &str = "capped_when";
 const MODEL: &str = "model";
 /// Linux's limit, less the byte that ends it.
 const ARGUMENT_BYTES_MAX: usize = (128 << 10) - 1;
@@ -23,7 +25,13 @@ const PARSE_KEYS: &[Key] = &[
     Key("tokens_output", Shape::Text, "The path of the tokens that it received"),
     Key("cost_usd", Shape::Text, "The path of its cost"),
     Key("error_when", Shape::Text, "The path of a value that is there only if it failed"),
+    Key(CAPPED, Shape::Text, "A regular expression that matches a failure which is a rate limit or a usage cap"),
 ];
+
+/// The keys of `parse` that hold paths.
+fn selectors() -> impl Iterator<Item = &'static str> {
+    PARSE_KEYS.iter().map(|key| key.0).filter(|key| !["format", CAPPED].contains(key))
+}
 
 pub const KIND: HarnessKind = HarnessKind {
     name: "command",
@@ -52,7 +60,12 @@ fn vet(settings: &Map<String, Value>) -> Result<Traits, Objection> {
         return object(&["prompt_via"], "`args` hold the prompt too", "write `argv`, or take it out of `args`");
     }
     let parse = &settings["parse"];
-    for Key(key, ..) in PARSE_KEYS.iter().skip(1).filter(|key| parse.get(key.0).is_some()) {
+    if let Some(Err(error)) = parse[CAPPED].as_str().map(Regex::new) {
+        let why = error.to_string();
+        let why = why.lines().last().unwrap_or_default().trim_start_matches("error: ");
+        return object(&["parse", CAPPED], &format!("this is no regular expression: {why}"), "correct it");
+    }
+    for key in selectors().filter(|key| parse.get(key).is_some()) {
         if is_text(parse) {
             return object(&["parse", key], "plain text has no paths", "set `format` to `json` or `jsonl`");
         }
@@ -145,19 +158,20 @@ struct Printed {
     /// All of it, or for JSON Lines the last record.
     whole: String,
     is_too_long: bool,
+    last_words: String,
     /// The last value at each of the paths, by its key in `parse`.
     found: Map<String, Value>,
 }
 
 impl Printed {
     fn select_from(&mut self, record: &Document) {
-        for Key(key, ..) in PARSE_KEYS.iter().skip(1) {
+        for key in selectors() {
             let value = steps(&self.parse[key]).and_then(|steps| json::parse_tree(record.get(&steps)?).ok());
             match value {
                 // It has recovered.
-                Some(Value::Null) if *key == "error_when" => drop(self.found.remove(*key)),
+                Some(Value::Null) if key == "error_when" => drop(self.found.remove(key)),
                 Some(Value::Null) | None => {}
-                Some(value) => drop(self.found.insert((*key).to_owned(), value)),
+                Some(value) => drop(self.found.insert(key.to_owned(), value)),
             }
         }
     }
@@ -189,17 +203,49 @@ impl Printed {
         true
     }
 
+    /// A path that finds nothing must not pass for a count of 0.
+    fn usage(&self) -> Option<Usage> {
+        let tokens = |key| match self.parse.get(key) {
+            Some(_) => self.number(key).map(|it| Some(count(&(it as u64).into()))),
+            None => Some(None),
+        };
+        let (input, output) = (tokens("tokens_input")?, tokens("tokens_output")?);
+        let (input_tokens, output_tokens) = (input.unwrap_or_default(), output.unwrap_or_default());
+        input.or(output).map(|_| Usage { input_tokens, output_tokens, ..Usage::default() })
+    }
+
+    fn lack_of_text(&self, path: &str) -> String {
+        let record: Value = json::parse_tree(&self.whole).unwrap_or_default();
+        let keys: Vec<&str> = record.as_object().into_iter().flat_map(Map::keys).map(String::as_str).collect();
+        let keys = if keys.is_empty() { "none".to_owned() } else { keys.join(", ") };
+        format!("it printed nothing at `{path}` (`parse.text`); the keys that it printed last are: {keys}")
+    }
+
+    /// Of all that a program which has failed says about that, what `capped_when` matches.
+    fn cap(&self, error: Option<&str>) -> Option<Trouble> {
+        let pattern = Regex::new(self.parse[CAPPED].as_str()?).ok()?;
+        let printed =
+            if self.parse["format"] == "json" { Some(&*self.whole) } else { self.whole.trim_end().lines().last() };
+        let said = [error, Some(&self.last_words), printed].into_iter().flatten().map(str::trim);
+        said.filter(|text| !text.is_empty())
+            .find(|text| pattern.is_match(text))
+            .map(|text| Trouble::Capped(text.to_owned(), None))
+    }
+
     fn ending(&self, is_readable: bool, exit_code: Option<i32>) -> Option<Result<String, Trouble>> {
         let failed = |why: &str| Some(Err(Trouble::Failed(why.to_owned())));
+        let reported = |why: &str| self.cap(Some(why)).map(Err).or_else(|| failed(why));
         let is_set = |error: &String| !["false", "", "0", "[]", "{}"].contains(&error.as_str());
         match (self.text("error_when").filter(is_set), self.parse["text"].as_str()) {
             _ if exit_code.is_none() => None,
-            (Some(error), _) if error == "true" => failed(&self.text("text").unwrap_or("it gave no reason".to_owned())),
-            (Some(error), _) => failed(&error),
-            _ if exit_code != Some(0) => None,
+            (Some(error), _) if error == "true" => {
+                reported(&self.text("text").unwrap_or("it gave no reason".to_owned()))
+            }
+            (Some(error), _) => reported(&error),
+            _ if exit_code != Some(0) => self.cap(None).map(Err),
             _ if self.is_too_long => failed(&format!("it printed more than {} MiB", ANSWER_BYTES_MAX >> 20)),
             _ if !is_readable => failed("it printed no JSON"),
-            (_, Some(path)) => self.text("text").map(Ok).or_else(|| failed(&format!("it printed nothing at `{path}`"))),
+            (_, Some(path)) => self.text("text").map(Ok).or_else(|| failed(&self.lack_of_text(path))),
             (_, None) => Some(Ok(self.whole.clone())),
         }
     }
@@ -217,21 +263,22 @@ impl Reader for Printed {
         vec![Event::Said(line.to_owned())]
     }
 
+    fn take_last_words(&mut self, text: &str) {
+        text.clone_into(&mut self.last_words);
+    }
+
     fn finish(mut self: Box<Self>, exit_code: Option<i32>) -> Account {
         let is_readable = match self.parse["format"].as_str() {
             Some("json") => self.read_document(),
             Some("jsonl") => !self.whole.is_empty(),
             _ => true,
         };
-        let [input, output] =
-            ["tokens_input", "tokens_output"].map(|key| self.number(key).map(|it| count(&(it as u64).into())));
-        let (input_tokens, output_tokens) = (input.unwrap_or_default(), output.unwrap_or_default());
         // Without an id, `resume_args` such as `--continue` find the session themselves.
         let session = if self.parse.get(SESSION).is_some() { self.text(SESSION) } else { Some(String::new()) };
         Account {
             // The agent may have chosen it, and it must not pass for an option.
             session: session.filter(|id| self.resumes && !id.starts_with('-') && !id.contains('\0')),
-            usage: input.or(output).map(|_| Usage { input_tokens, output_tokens, ..Usage::default() }),
+            usage: self.usage(),
             cost_usd: self.number("cost_usd"),
             ending: self.ending(is_readable, exit_code),
             ..Account::default()

@@ -1,20 +1,47 @@
 //! What can be known to go wrong before a run has spent anything.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::path::Path;
 
-use conduit_flow::{Flow, RelPath, Work, WorkspaceMode};
+use conduit_flow::{Agent, EnvValue, Flow, HostPath, RelPath, Work, WorkspaceMode};
 
 use crate::environment::Environment;
 use crate::error::{EngineError, Result};
 use crate::provider;
-use crate::reach::Reach;
+use crate::reach::{Reach, readable_dirs};
 
 /// Refuses a flow that no run could follow on this machine.
 pub fn check_flow(flow: &Flow, home: &Path, environment: &Environment) -> Result<()> {
     check(flow, &flow.project_root, flow.workspace, environment)?;
     check_inputs(flow, &flow.project_root)?;
     Reach::new(flow, &flow.project_root, flow.workspace, home, environment).map(drop)
+}
+
+/// The entries of agents' `bash.allow` that lead to nothing. One in the workspace may yet be built, and is left out.
+pub fn missing_programs<'a>(flow: &'a Flow, home: &Path, environment: &Environment) -> Result<BTreeSet<&'a str>> {
+    let reach = Reach::new(flow, &flow.project_root, flow.workspace, home, environment)?;
+    let (policy, mut missing) = (reach.law_policy(Vec::new()), BTreeSet::new());
+    for agent in flow.stations.iter().filter_map(|station| station.work.agent()).filter(|it| it.runs_programs()) {
+        let search_path = search_path(agent, environment);
+        let is_missing = |entry: &&str| match *entry {
+            _ if entry.starts_with(['/', '~']) => !reach.resolve(&HostPath(entry.into())).exists(),
+            _ if entry.contains('/') => false,
+            _ => !readable_dirs(&search_path, &policy).any(|dir| Path::new(dir).join(entry).is_file()),
+        };
+        missing
+            .extend(agent.tool_loop().into_iter().flat_map(|it| &it.programs).map(String::as_str).filter(is_missing));
+    }
+    Ok(missing)
+}
+
+/// The `PATH` that an agent is given.
+pub fn search_path(agent: &Agent, environment: &Environment) -> String {
+    let found = match agent.env.get("PATH") {
+        Some(EnvValue::Literal(path)) => Some(path.clone()),
+        Some(EnvValue::From(name)) => environment.get(name),
+        None => environment.get("PATH"),
+    };
+    found.unwrap_or_default()
 }
 
 pub(crate) fn check(flow: &Flow, root: &Path, mode: WorkspaceMode, environment: &Environment) -> Result<()> {

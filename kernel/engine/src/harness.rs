@@ -48,6 +48,9 @@ pub trait Reader {
     /// A line of standard output, without its end.
     fn take(&mut self, line: &str) -> Vec<Event>;
 
+    /// The end of its standard error, once it has exited.
+    fn take_last_words(&mut self, _text: &str) {}
+
     /// `exit_code` is `None` if the program was cut short, or nobody saw it end.
     fn finish(self: Box<Self>, exit_code: Option<i32>) -> Account;
 }

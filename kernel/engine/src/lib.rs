@@ -54,6 +54,6 @@ pub use attach::{Launch, Start};
 pub use driver::{Driven, Kernel, Progress};
 pub use environment::{Environment, UnreadableSecret, own_secrets, secrets_passed_on};
 pub use error::{EngineError, Refusal};
-pub use fitness::check_flow;
+pub use fitness::{check_flow, missing_programs, search_path};
 pub use pace::Bucket;
 pub use services::Fetcher;

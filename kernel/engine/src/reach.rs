@@ -5,6 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use conduit_flow::{Flow, HostPath, Station, Track, Work, WorkspaceMode};
+use conduit_sandbox::{Law, Policy, Tier};
 use conduit_store::Private;
 
 use crate::environment::Environment;
@@ -107,6 +108,17 @@ impl Reach {
         Ok(())
     }
 
+    /// It lets nothing be written yet.
+    pub fn law_policy(&self, readable: Vec<PathBuf>) -> Policy {
+        Policy {
+            hidden: self.unreadable.iter().chain(&self.credentials).cloned().collect(),
+            readable,
+            writable: Vec::new(),
+            owned: Vec::new(),
+            tier: Tier::Law(Law { roots: self.lawful_roots.clone(), executables: None }),
+        }
+    }
+
     pub fn resolve(&self, path: &HostPath) -> PathBuf {
         path.resolve(&self.project_root, self.user_home.as_deref())
     }
@@ -140,4 +152,11 @@ impl Reach {
         }
         Ok(real)
     }
+}
+
+/// Of a `PATH`. A program that cannot be read would hide one of the same name that can.
+pub(crate) fn readable_dirs<'a>(search_path: &'a str, policy: &Policy) -> impl Iterator<Item = &'a str> {
+    let can_read =
+        |dir: &&str| dir.starts_with('/') && Path::new(dir).canonicalize().is_ok_and(|it| policy.lets_read(&it));
+    search_path.split(':').filter(can_read)
 }

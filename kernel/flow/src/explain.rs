@@ -6,6 +6,7 @@ use crate::agent::{Agent, Runner, ToolLoop};
 use crate::binding::{Binding, Entry, OnNewEvent};
 use crate::cadence::Missed;
 use crate::conversation::Trigger;
+use crate::harness::Profile;
 use crate::model::{Artifact, Edge, FanIn, Flow, Station, Target, VisitResult, WorkspaceMode};
 use crate::names::StationId;
 use crate::work::{Command, Cwd, Form, Labour, ModelCall, Work};
@@ -151,18 +152,23 @@ fn outline_command(f: &mut Formatter, label: &str, command: &Command) -> fmt::Re
     )
 }
 
-fn outline_call(f: &mut Formatter, label: &str, call: &ModelCall) -> fmt::Result {
+fn outline_call(f: &mut Formatter, label: &str, call: &ModelCall, profile: Option<&Profile>) -> fmt::Result {
     let form = match call.form {
         Form::Text => "text",
         Form::Json(_) => "JSON",
         Form::Images => "images",
     };
-    row(f, label, format_args!("{} at provider {}, for {form}", call.model, call.provider))?;
+    let callee = match profile {
+        Some(Profile { name, model: Some(model), .. }) => format!("the harness {name} with model {model}"),
+        Some(Profile { name, .. }) => format!("the harness {name}"),
+        None => format!("{} at provider {}", call.model, call.provider),
+    };
+    row(f, label, format_args!("{callee}, for {form}"))?;
     row(f, "prompt", if call.prompt.is_none() { "none: it is told its role and shown what it reads" } else { "" })
 }
 
 fn outline_agent(f: &mut Formatter, label: &str, agent: &Agent) -> fmt::Result {
-    outline_call(f, label, &agent.call)?;
+    outline_call(f, label, &agent.call, agent.profile())?;
     let network = if agent.network { "with the network" } else { "no network" };
     row(f, "as agent", format_args!("{}, {network}", if agent.read_only { "read-only" } else { "writes" }))?;
     row(f, "env", joined(agent.env.keys(), ", "))?;
@@ -189,7 +195,7 @@ fn outline_agent(f: &mut Formatter, label: &str, agent: &Agent) -> fmt::Result {
 fn outline_labour(f: &mut Formatter, label: &str, labour: &Labour) -> fmt::Result {
     match labour {
         Labour::Command(command) => outline_command(f, label, command),
-        Labour::Model(call) => outline_call(f, label, call),
+        Labour::Model(call) => outline_call(f, label, call, None),
         Labour::Agent(agent) => outline_agent(f, label, agent),
     }
 }

@@ -25,6 +25,7 @@ pub use keeper::serve;
 pub use output::{LAST_WORDS_BYTES, STDOUT_BYTES_MAX};
 pub use processes::{forbid_core_dumps, kill_marked};
 pub use protocol::{Exit, Finished, Job, Law, Policy, Stdout, Tier};
+pub use spawn::NOT_ON_PATH;
 
 /// The argument on which the binary must call [`serve`].
 pub const KEEPER_ARGUMENT: &str = "keeper";

@@ -90,6 +90,9 @@ fn c_string(text: impl AsRef<OsStr>) -> io::Result<CString> {
     Ok(CString::new(text.as_ref().as_bytes())?)
 }
 
+/// How the reason starts for which such a program was not started.
+pub const NOT_ON_PATH: &str = "it is not on the PATH";
+
 /// By the command's `PATH`, where `execvpe` would use the keeper's.
 pub(crate) fn locate(program: &str, job: &Job) -> io::Result<PathBuf> {
     if program.contains('/') {
@@ -99,7 +102,7 @@ pub(crate) fn locate(program: &str, job: &Job) -> io::Result<PathBuf> {
     let mut candidates = dirs.map(|dir| job.cwd.join(dir).join(program));
     candidates
         .find(|path| access(path, Access::EXEC_OK).is_ok() && path.is_file())
-        .ok_or_else(|| io::Error::other(format!("it is not on the PATH; for a file in the project, write ./{program}")))
+        .ok_or_else(|| io::Error::other(format!("{NOT_ON_PATH}; for a file in the project, write ./{program}")))
 }
 
 /// For the calling thread and all that it starts. Not even root gets them back at `exec`.

@@ -23,7 +23,9 @@ impl Checkup {
         for flow in flows {
             let fits = conduit_engine::check_flow(flow, home, &self.environment);
             self.report(format_args!("flow {} can run on this host", flow.name), fits)?;
+            self.allowed_programs(flow, home)?;
             self.harnesses(flow)?;
+            self.harness_variables(flow)?;
             let mut agents = flow.stations.iter().filter_map(|station| station.work.agent());
             if agents.any(|agent| agent.runs_programs()) && !conduit_sandbox::can_scope_signals() {
                 self.out.line(format_args!(

@@ -5,10 +5,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use conduit_flow::{EnvValue, RelPath, SEED_FILE, Station, WorkspaceMode, sha256_hex};
-use conduit_sandbox::{Finished, Job, Law, Policy, Tier};
+use conduit_sandbox::{Finished, Job, Policy, Tier};
 use conduit_store::Assignment;
 
 use super::{Workshop, blocked, locate};
+use crate::reach::readable_dirs;
 use crate::slots::Hands;
 use crate::visit::{Setback, Visit};
 use crate::workspace::Flush;
@@ -67,10 +68,7 @@ impl Workshop {
         }
         if law {
             own.extend([("HOME", text(&scratch)), ("GIT_CONFIG_NOSYSTEM", "1".to_owned())]);
-            // A program that cannot be read would hide one of the same name that can.
-            let can_read =
-                |dir: &&str| dir.starts_with('/') && fs::canonicalize(dir).is_ok_and(|it| policy.lets_read(&it));
-            let path = env.get("PATH").into_iter().flat_map(|path| path.split(':')).filter(can_read);
+            let path = readable_dirs(env.get("PATH").map_or("", String::as_str), &policy);
             own.push(("PATH", path.collect::<Vec<_>>().join(":")));
         }
         let unset = own.into_iter().filter(|(name, _)| !variables.contains_key(*name));
@@ -83,13 +81,7 @@ impl Workshop {
         let (reach, site) = (&self.site.reach, &self.site);
         // In place, the workspace is the project, where some things are hidden.
         let workspace = (site.mode != WorkspaceMode::InPlace).then(|| site.workspace.clone());
-        Policy {
-            hidden: reach.unreadable.iter().chain(&reach.credentials).cloned().collect(),
-            readable: workspace.into_iter().chain([site.dir.inbox()]).collect(),
-            writable: Vec::new(),
-            owned: Vec::new(),
-            tier: Tier::Law(Law { roots: reach.lawful_roots.clone(), executables: None }),
-        }
+        reach.law_policy(workspace.into_iter().chain([site.dir.inbox()]).collect())
     }
 
     fn harness_policy(&self, writes: Writes) -> Policy {

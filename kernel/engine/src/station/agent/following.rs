@@ -41,6 +41,10 @@ impl Follower {
         self.log_said(shift, &mut said);
     }
 
+    pub fn take_last_words(&mut self, text: &str) {
+        self.reader.take_last_words(text);
+    }
+
     pub fn finish(mut self, shift: &Shift, exit_code: Option<i32>) -> Account {
         self.catch_up(shift);
         if !self.line.is_empty() {

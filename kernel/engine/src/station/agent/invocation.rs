@@ -7,7 +7,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use conduit_flow::Profile;
-use conduit_sandbox::{Exit, Finished, Job, LAST_WORDS_BYTES, Stdout};
+use conduit_sandbox::{Exit, Finished, Job, LAST_WORDS_BYTES, NOT_ON_PATH, Stdout};
 
 use super::Shift;
 use super::following::Follower;
@@ -128,6 +128,7 @@ impl<'a> Invoker<'a> {
         *shift.hands = hands;
         let finished = finished?;
         let code = if let Exit::Code(code) = finished.exit { Some(code) } else { None };
+        follower.take_last_words(last_words(&finished));
         let account = follower.finish(shift, code.filter(|_| finished.stdout != Stdout::TooLarge));
         if !matches!(account.ending, Some(Ok(_))) {
             shift.log("its last words", last_words(&finished));
@@ -161,6 +162,8 @@ pub(super) fn failure(shift: &Shift, profile: &Profile, finished: &Finished) -> 
         Exit::Stopped => return Setback::Interrupted,
         Exit::NotStarted(why) => {
             let program = profile.command.first().map_or("", String::as_str);
+            let absent = "it is not on the PATH; install it, or give its whole path as the profile's `command`";
+            let why = if why.contains(NOT_ON_PATH) { absent } else { why };
             return Setback::Blocked(format!("`{program}` could not be started: {why}"));
         }
         _ if finished.stdout == Stdout::TooLarge => format!("printed more than {} GiB", PRINTED_BYTES_MAX >> 30),
