@@ -197,7 +197,9 @@ pub fn describe(run: &Run) -> String {
     let pass = if *passes > 1 { format!(", pass {passes}") } else { String::new() };
     let reason = run.reason.as_deref().map(|reason| format!("\n    {}", out::indented(reason))).unwrap_or_default();
     let advice = match run.outcome {
-        Some(Outcome::Scrapped) => format!("\nsee `conduit logs {id}`, then try again with `conduit retry --run {id}`"),
+        Some(Outcome::Scrapped | Outcome::Escalated) => {
+            format!("\nsee `conduit logs {id}`, then try again with `conduit retry --run {id}`")
+        }
         Some(Outcome::Held) => {
             format!("\ngo on with `conduit retry --run {id}`, or end it with `conduit cancel --run {id}`")
         }

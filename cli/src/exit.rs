@@ -37,7 +37,7 @@ impl Exit {
         match outcome {
             Some(Outcome::Complete) | None => Exit::Success,
             Some(Outcome::Held | Outcome::Parked) => Exit::Waiting,
-            Some(Outcome::Scrapped | Outcome::Cancelled | Outcome::Halted) => Exit::Failure,
+            Some(Outcome::Scrapped | Outcome::Escalated | Outcome::Cancelled | Outcome::Halted) => Exit::Failure,
         }
     }
 

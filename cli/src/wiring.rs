@@ -21,6 +21,7 @@ pub fn services() -> Services {
         fetcher: fetcher(Mode::Live),
         models: Arc::new(models::HttpModels::default()),
         harnesses: agents::find,
+        trackers: |access, _| Err(conduit_engine::tracker::TrackerFault::Misconfigured(format!("no {}", access.kind))),
         formatter: formats::format,
     }
 }

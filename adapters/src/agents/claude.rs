@@ -38,6 +38,7 @@ pub const KIND: HarnessKind = HarnessKind {
             project_dir: Some(".claude".to_owned()),
             read_only: settings.get("permission_mode").is_some_and(|mode| mode == "plan"),
             limits_tools: true,
+            tools: settings.get("allowed_tools").and_then(|tools| serde_json::from_value(tools.clone()).ok()),
             reports_usage: true,
             reports_cost: true,
             cache_percents: Some([10, 200]),

@@ -78,7 +78,7 @@ pub fn spans(pass: &ConcludedPass, entries: &[Entry]) -> Vec<Span> {
         integer("conduit.pass", pass.key.number),
         text("conduit.outcome", pass.outcome),
     ];
-    if pass.outcome == Outcome::Scrapped {
+    if matches!(pass.outcome, Outcome::Scrapped | Outcome::Escalated) {
         root.fail(pass.outcome);
     }
     let mut visits: BTreeMap<_, Vec<&Entry>> = BTreeMap::new();

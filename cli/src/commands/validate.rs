@@ -33,8 +33,14 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
         }
         for path in flows {
             match conduit_flow::load_under(path, crate::VENDORS, manifest.as_ref()) {
-                Ok(_) if args.json => {}
-                Ok(flow) => out.line(format_args!("{}: flow {} is valid", path.display(), flow.name))?,
+                Ok(flow) => {
+                    flow.warnings
+                        .iter()
+                        .for_each(|text| out::note(format_args!("{}: warning: {text}", path.display())));
+                    if !args.json {
+                        out.line(format_args!("{}: flow {} is valid", path.display(), flow.name))?;
+                    }
+                }
                 Err(rejected) => rejections.push(rejected),
             }
         }

@@ -53,6 +53,7 @@ impl Announcer<'_> {
                         "Stopped, because the question got no answer.".to_owned()
                     }
                     Outcome::Scrapped => format!("Sorry, this did not get past “{step}”."),
+                    Outcome::Escalated => format!("Gave up at “{step}”: somebody has to look at it."),
                     Outcome::Cancelled => format!("Stopped: {}.", self.run.reason.as_deref().unwrap_or("cancelled")),
                 };
                 (text, outcome.to_string())
@@ -110,6 +111,9 @@ impl Announcer<'_> {
             ),
             Some(Outcome::Scrapped) => {
                 ("alerts/scrapped/", "was scrapped", format!("`conduit logs {id}` shows its output."))
+            }
+            Some(Outcome::Escalated) => {
+                ("alerts/escalated/", "has escalated", format!("`conduit journal {id}` shows each edge that it took."))
             }
             Some(Outcome::Halted) => {
                 ("alerts/halted/", "has halted", format!("Go on with {}.", resume_command(self.run)))

@@ -209,7 +209,7 @@ impl Attacher<'_> {
     fn seed(&self, run: &mut Run, source: &SourceHash, flow: &Flow, input: Option<&Packed>) -> Result<()> {
         (run.passes, run.pass_open, run.driven_ms, run.request) = (run.passes + 1, true, 0, None);
         self.tx.pass_insert(run.latest_pass(), source, input, self.now)?;
-        let card = Card::new(ROOT, CardId::entry(&run.id, run.passes), flow.entry().id.clone(), Assignment::default());
+        let card = Card::new(ROOT, CardId::entry(&run.id, run.passes), flow.start().clone(), Assignment::default());
         Ok(self.tx.card_save(run.latest_pass(), &card)?)
     }
 }

@@ -31,6 +31,13 @@ pub(crate) struct Board {
     changed_records: BTreeSet<(Position, StationId)>,
     /// For the journal, once the step has been stored.
     pub notes: Vec<Entry>,
+    /// For the outbox, in the same step.
+    pub transitions: Vec<Transition>,
+}
+
+pub(crate) struct Transition {
+    pub ticket: String,
+    pub state: String,
 }
 
 /// The card as a count of those done and those scrapped.
@@ -59,6 +66,7 @@ impl Board {
             changed_cards: BTreeSet::new(),
             changed_records: BTreeSet::new(),
             notes: Vec::new(),
+            transitions: Vec::new(),
         };
         board.reindex();
         Ok(board)
@@ -150,6 +158,7 @@ impl Board {
             attempt: card.map(|card| card.attempt),
             detail: detail.into(),
             call: None,
+            edge: None,
         })
     }
 

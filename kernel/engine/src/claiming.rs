@@ -143,6 +143,7 @@ impl Pass {
                 .profile()
                 .and_then(|_| self.ledger.usd_left(&self.run, &self.flow, position, station, self.harnesses_at_once())),
             idempotency_key,
+            walk: card.walk.as_ref().or(self.board.card(ROOT).walk.as_ref()).cloned(),
             lineage: station.work.agent().map(|_| lineage(card)).unwrap_or_default(),
             survivors: (station.track == Track::Root)
                 .then(|| Survivors::at(&self.flow, &self.board, station))

@@ -13,6 +13,7 @@ use rustix::time::{ClockId, clock_gettime};
 use signal_hook::iterator::Signals;
 
 use crate::attach::{Attacher, Attachment, Compiled, Launch, Start};
+use crate::board::ROOT;
 use crate::control::find_run;
 use crate::environment::Environment;
 use crate::error::{EngineError, Result, failed_to};
@@ -176,6 +177,7 @@ impl Kernel {
                     Attachment::AlreadyApplied(run) => return Ok(Err(Driven::AlreadyApplied(run))),
                 };
             let goes_on = !run.request.is_some_and(Request::stops);
+            let had_workspace = flow.tracker().is_some() && run.workspace.as_ref().is_some_and(|path| path.exists());
             let site = goes_on.then(|| Site::choose(home, &run, &flow, environment)).transpose()?;
             if let Some(site) = &site {
                 if let (Start::Launch(launch), true, 1) = (start, seeded, run.passes) {
@@ -195,7 +197,9 @@ impl Kernel {
             let was_waiting = run.release_at.take().is_some();
             let slots = concurrency.unwrap_or(flow.concurrency);
             let patience = if matches!(start, Start::Due) { Patience::SERVED } else { Patience::BY_HAND };
-            Ok(Ok(Attached { pass: Pass::open(tx, run, flow, slots, patience, now)?, site, seeded, was_waiting }))
+            let mut pass = Pass::open(tx, run, flow, slots, patience, now)?;
+            pass.begin_walk(tx, had_workspace, now)?;
+            Ok(Ok(Attached { pass, site, seeded, was_waiting }))
         })
     }
 
@@ -217,6 +221,10 @@ impl Kernel {
         self.store.read(|tx| workshop.stock(tx))?;
         if !seeded {
             pass.board.note(now(), "resumed", None, "");
+            let (asked_at, known) = (now(), pass.board.card(ROOT).walk.as_ref().and_then(|walk| walk.ticket.as_ref()));
+            if let Some(ticket) = known.and_then(|known| workshop.ticket_now(&known.id)) {
+                self.store.read(|tx| pass.check_against(tx, ticket, asked_at, now()))?;
+            }
             // A power failure loses files without trace, and a person who steps in may have changed some.
             let started_at = self.store.read(|tx| tx.pass_get(pass.board.key))?.started_at;
             let undisturbed =

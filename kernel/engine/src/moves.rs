@@ -25,7 +25,11 @@ impl Moves<'_> {
     /// From `intake` to its first station, keeping its place in a stagger.
     pub fn admit(&mut self, position: Position) {
         let (first, release_at) = (self.board.card(position).station.clone(), self.board.card(position).release_at);
-        self.arrive(position, &first);
+        // A subflow's children, and a card that takes up a later stage, are entering no node.
+        match self.flow.routing.as_ref().is_some_and(|routing| routing.nodes.contains_key(&first)) {
+            true => self.enter_node(position, &first),
+            false => self.arrive(position, &first),
+        }
         self.board.update(position, |card| card.release_at = release_at);
     }
 
@@ -78,6 +82,11 @@ impl Moves<'_> {
             Target::Done => self.board.update(position, |card| (card.state, card.reason) = (State::Complete, None)),
             Target::Scrap => self.stop(position, State::Scrapped, reason()),
             Target::Hold => self.stop(position, State::Escalated, reason()),
+            // A subflow's child is no walker.
+            Target::Routes { has_failed: true, .. } if self.board.card(position).walk.is_none() => {
+                self.stop(position, State::Scrapped, reason())
+            }
+            Target::Routes { node, has_failed } => self.leave(position, node, has_failed.then(reason)),
         }
     }
 
@@ -146,8 +155,10 @@ impl Moves<'_> {
             self.stop(position, State::Held, reason);
             return false;
         }
+        let writes = product.checkpoint.writes.clone();
         let record = self.board.record_mut(position, &station.id);
         (record.standing, record.checkpoint) = (Standing::Current, Some(product.checkpoint));
+        self.commit_writes(position, writes);
         self.go(position, station.onward(), || format!("the flow sends it to `{}`", station.onward().as_str()));
         true
     }

@@ -21,6 +21,7 @@ impl Pass {
                 }
                 self.book_call(tx, position, call, now)?;
             }
+            News::Comment(name, text) => step.announced |= self.comment(tx, &name, &text, now)?,
             News::MayGoOn(answer) => self.consider(tx, position, answer, now, step)?,
         }
         Ok(())

@@ -146,6 +146,9 @@ impl Pass {
         self.take_requests(tx, now)?;
         let end = self.plan(tx, now, &mut step)?;
         self.moved |= self.board.save(tx)?;
+        for transition in std::mem::take(&mut self.board.transitions) {
+            step.announced |= self.move_ticket(tx, &transition, now)?;
+        }
 
         self.run.pass_open = !end.as_ref().and_then(|parting| parting.outcome).is_some_and(Outcome::concludes);
         if let Some(parting) = end {
@@ -167,7 +170,13 @@ impl Pass {
         Ok(step)
     }
 
-    fn complete(&mut self, tx: &Tx, Ended { slot, report, bill }: Ended, now: Millis, step: &mut Step) -> Result<()> {
+    fn complete(
+        &mut self,
+        tx: &Tx,
+        Ended { slot, report, bill, sight }: Ended,
+        now: Millis,
+        step: &mut Step,
+    ) -> Result<()> {
         let flow = Arc::clone(&self.flow);
         let Some(position) = self.occupants.remove(&slot) else { return Ok(()) };
         let card = self.board.card(position);
@@ -191,6 +200,9 @@ impl Pass {
         }
         if let Some(bill) = bill {
             self.book(tx, position, bill, &report, now, step)?;
+        }
+        if let Some(sight) = sight {
+            self.take_sight(tx, position, sight, now)?;
         }
         match report {
             Ok(product) => step.announced |= self.accept(tx, position, station, product, now)?,
@@ -254,6 +266,7 @@ impl Pass {
                 Action::Admit(position) => self.moves(now).admit(position),
                 Action::Orphan(position) => self.moves(now).orphan(position),
                 Action::Claim(position) => self.claim(tx, position, now, step)?,
+                Action::Meet => self.moves(now).meet(),
                 Action::Join => self.moves(now).join(),
                 Action::Hold(position, reason) => self.moves(now).stop(position, State::Held, reason),
                 Action::EndAll(request) => {

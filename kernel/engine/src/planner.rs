@@ -48,6 +48,8 @@ pub(crate) enum Action {
     Orphan(Position),
     Claim(Position),
     Join,
+    /// The branches of a region have all ended.
+    Meet,
     Hold(Position, String),
     /// Kill what is running, and wait for it.
     Interrupt,
@@ -63,6 +65,9 @@ pub(crate) fn next(flow: &Flow, board: &Board, conditions: &Conditions) -> Actio
     let root = board.card(ROOT);
     match (root.state, conditions.stop) {
         (State::Complete, _) => return Action::LetGo(Outcome::Complete, None),
+        (State::Scrapped, _) if root.walk.as_ref().is_some_and(|walk| walk.is_escalated) => {
+            return Action::LetGo(Outcome::Escalated, Some(describe(root)));
+        }
         (State::Scrapped, _) => return Action::LetGo(Outcome::Scrapped, Some(describe(root))),
         (_, Some(request)) => return stop(flow, board, request),
         _ => {}
@@ -153,6 +158,9 @@ fn at_rest(flow: &Flow, board: &Board) -> Action {
         return Action::LetGo(Outcome::Held, Some(describe(card)));
     }
     let root = board.card(ROOT);
+    if root.walk.as_ref().is_some_and(|walk| !walk.branches.is_empty()) {
+        return Action::Meet;
+    }
     let policy = flow.station(&root.station).and_then(|station| station.fan_in);
     let stuck = board.cards().iter().skip(1).find(|card| !card.state.is_finished());
     let (Some(policy), Some(origin), None) = (policy, flow.fan_out_before(&root.station), stuck) else {

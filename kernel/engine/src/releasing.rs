@@ -22,7 +22,10 @@ impl Moves<'_> {
         }
     }
 
-    fn release(&mut self, position: Position) {
+    pub fn release(&mut self, position: Position) {
+        if self.renew_walk(position) {
+            return;
+        }
         let card = self.board.card(position);
         let (id, state) = (card.station.clone(), card.state);
         let is_done = |id| self.board.find(id).is_some_and(|needed| needed.state == State::Complete);

@@ -18,6 +18,7 @@ pub struct Services {
     pub fetcher: Fetcher,
     pub models: Arc<dyn Models>,
     pub harnesses: Harnesses,
+    pub trackers: crate::tracker::TrackerOpener,
     pub formatter: Formatter,
 }
 

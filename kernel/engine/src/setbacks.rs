@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use conduit_flow::{Station, VisitResult};
+use conduit_flow::{Station, Target, VisitResult};
 use conduit_store::{DAY_MS, Millis, State, millis};
 
 use crate::board::Position;
 use crate::moves::{EFFECT_UNKNOWN, Moves};
+use crate::station::UNFINISHED;
 use crate::visit::Setback;
 
 const BACKOFF_FIRST_MS: Millis = 500;
@@ -23,11 +24,15 @@ fn backoff(failures: u32, max: Millis) -> Millis {
 
 impl Moves<'_> {
     pub fn fail(&mut self, position: Position, station: &Station, setback: Setback) {
+        let takes_turn = matches!(setback, Setback::Miss { code: UNFINISHED, .. });
         let (reason, correction, holds) = match setback {
             Setback::Blocked(reason) => return self.stop(position, State::Held, reason),
             Setback::Declined(reason) => {
                 self.board.record_mut(position, &station.id).visit_open = false;
-                return self.stop(position, State::Scrapped, reason);
+                return match station.route(VisitResult::Failed, 0).map(|edge| &edge.to) {
+                    Some(routes @ Target::Routes { .. }) => self.go(position, routes, || reason),
+                    _ => self.stop(position, State::Scrapped, reason),
+                };
             }
             // The pass has put the question.
             Setback::Asks(..) => return,
@@ -49,9 +54,17 @@ impl Moves<'_> {
         };
         let (attempts, is_models_miss) =
             (self.board.card(position).attempt + 1, station.work.model().and(correction.as_ref()).is_some());
-        let kind = if is_models_miss && station.work.agent().is_none() { "parse_miss" } else { "failed" };
+        let kind = if takes_turn && attempts < station.yields.turns_max {
+            "next_turn"
+        } else if is_models_miss && station.work.agent().is_none() {
+            "parse_miss"
+        } else {
+            "failed"
+        };
         self.board.note(self.now, kind, Some(position), &reason);
-        if attempts < station.attempts_max && !station.effectful {
+        if (takes_turn && attempts < station.yields.turns_max)
+            || (attempts < station.attempts_max && !station.effectful)
+        {
             // Waiting does nothing for a model's answers.
             let release_at = if is_models_miss { 0 } else { self.now + backoff(attempts, BACKOFF_MAX_MS) };
             return self.board.update(position, |card| {

@@ -98,7 +98,7 @@ impl World {
         self.random.shuffle(&mut self.in_flight);
         let ended = self.in_flight.split_off(self.random.usize(0..=self.in_flight.len()));
         let reports: Vec<Ended> =
-            ended.iter().map(|it| Ended { slot: it.slot, report: self.report(it), bill: None }).collect();
+            ended.iter().map(|it| Ended { sight: None, slot: it.slot, report: self.report(it), bill: None }).collect();
         for (visit, _) in ended.iter().zip(&reports).filter(|(_, it)| matches!(it.report, Err(Setback::PutOff { .. })))
         {
             self.started_effects.remove(&visit.idempotency_key);

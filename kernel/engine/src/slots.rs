@@ -92,11 +92,17 @@ impl Slot {
         let brake = Arc::clone(&hands.brake);
         std::thread::spawn(move || {
             for (workshop, visit) in visits {
-                let station = workshop.flow.station(&visit.station).ok_or(Setback::Interrupted);
-                let report = station.and_then(|station| workshop.attempt(station, &visit, &mut hands));
+                let station = workshop.flow.station(&visit.station);
+                let report = station.map_or(Err(Setback::Interrupted), |it| workshop.attempt(it, &visit, &mut hands));
+                let sight = station.and_then(|station| workshop.look(station, &visit, &report, &mut hands));
                 // It may hold the project root's lock, which has to end with the pass.
                 drop(workshop);
-                let _ = driver.send(Wake::Ended(Box::new(Ended { slot: visit.slot, report, bill: hands.bill.take() })));
+                let _ = driver.send(Wake::Ended(Box::new(Ended {
+                    slot: visit.slot,
+                    report,
+                    bill: hands.bill.take(),
+                    sight,
+                })));
             }
         });
         Self { inbox, brake }

@@ -12,7 +12,8 @@ type Objection<'a> = &'a dyn Fn(&Checkpoint, &Station, &Card) -> Option<String>;
 impl Moves<'_> {
     /// While a card is held, nothing is taken back: that could lead it past an effect that is in doubt.
     pub fn verify(&mut self, objection: Objection) {
-        if self.board.held.is_empty() {
+        // With edges, the way that it came is not a line to go back along.
+        if self.board.held.is_empty() && self.flow.routing.is_none() {
             self.verify_card(ROOT, &self.flow.entry().id, objection);
         }
     }
@@ -93,6 +94,12 @@ impl Moves<'_> {
             self.retire_children(&station.id, Standing::Stale);
         }
         self.board.note(self.now, "invalidated", Some(position), why).station = Some(to.id.clone());
+        // The state is as it was when the card first came there.
+        let earlier = self.flow.chain(&self.flow.entry().id).take_while(|station| station.id != to.id);
+        let checkpoints =
+            earlier.filter_map(|station| self.board.card(position).records.get(&station.id)?.checkpoint.as_ref());
+        let state = self.flow.state.initial().into_iter().chain(checkpoints.flat_map(|it| it.writes.clone())).collect();
+        self.walk(position, |walk| walk.state = state);
         self.arrive(position, &to.id);
     }
 }

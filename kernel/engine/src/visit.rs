@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::sync::mpsc::Sender;
 use std::time::Duration;
 
-use conduit_flow::{StationId, Usd};
-use conduit_store::{Ask, Assignment, Body, Call, CardId, Checkpoint, Question};
+use conduit_flow::{StationId, Ticket, Usd};
+use conduit_store::{Ask, Assignment, Body, Call, CardId, Checkpoint, Millis, Question, Walk};
 
 use crate::survivors::Survivors;
 
@@ -25,6 +25,8 @@ pub(crate) struct Visit {
     /// The card has been sent back, and the station's outputs are what it made before.
     pub is_rework: bool,
     pub survivors: Option<Survivors>,
+    /// A child of a fan-out is shown its parent's.
+    pub walk: Option<Box<Walk>>,
     /// The same for every attempt.
     pub idempotency_key: String,
     /// For an agent: changes when the card has been to any other station.
@@ -39,6 +41,22 @@ pub(crate) struct Visit {
     pub vouched: bool,
     /// Outputs of children that did not make them, which a join must not take for results.
     pub leftovers: Vec<PathBuf>,
+}
+
+impl Visit {
+    pub fn ticket(&self) -> Option<&Ticket> {
+        self.walk.as_ref()?.ticket.as_ref()
+    }
+}
+
+/// How things stood when an attempt ended.
+pub(crate) struct Sight {
+    /// When the tracker was asked.
+    pub at: Millis,
+    /// `None` if it could not say.
+    pub ticket: Option<Ticket>,
+    /// `None` unless the flow keeps it.
+    pub branch: Option<Option<String>>,
 }
 
 #[derive(Debug)]
@@ -103,11 +121,13 @@ pub(crate) struct Product {
 
 pub(crate) type Report = Result<Product, Setback>;
 
-/// From an agent at work.
+/// From a worker at work.
 pub(crate) enum News {
     /// An entry for the journal, with its kind.
     Note(&'static str, String),
     Paid(Call),
+    /// For the ticket, once under this name.
+    Comment(String, String),
     /// The answer is no if this is dropped.
     MayGoOn(Sender<()>),
 }
@@ -127,4 +147,5 @@ pub(crate) struct Ended {
     pub slot: u32,
     pub report: Report,
     pub bill: Option<Bill>,
+    pub sight: Option<Sight>,
 }

@@ -82,6 +82,22 @@ impl Agent {
         self.tool_loop().is_none_or(|it| it.tools.contains(&Tool::Read))
     }
 
+    /// Whether it has a tool that is made for writing.
+    pub fn edits(&self) -> bool {
+        let tools = match &self.runner {
+            Runner::Loop(it) => {
+                return !self.read_only && it.tools.iter().any(|tool| matches!(tool, Tool::Write | Tool::Edit));
+            }
+            Runner::Harness(profile) => profile
+                .tools
+                .as_ref()
+                .or(profile.vetted.traits.tools.as_ref())
+                .filter(|_| !profile.has_unrestricted_tools),
+        };
+        !self.read_only
+            && tools.is_none_or(|tools| tools.iter().any(|tool| tool.contains("Write") || tool.contains("Edit")))
+    }
+
     pub fn runs_programs(&self) -> bool {
         self.tool_loop().is_none_or(|it| it.tools.contains(&Tool::Bash))
     }

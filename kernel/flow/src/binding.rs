@@ -10,6 +10,7 @@ use crate::cadence::{Debounce, Schedule};
 use crate::conversation::{CHAT_FIELDS, Chat};
 use crate::json::{self, Document, JsonPath};
 use crate::model::HostPath;
+use crate::tracker::Tracker;
 
 /// What a chat binding uses unless it names a variable.
 pub const APP_TOKEN_VARIABLE: &str = "SLACK_APP_TOKEN";
@@ -64,6 +65,7 @@ pub enum Entry {
     Chat(Chat),
     Schedule(Schedule),
     File(DropBox),
+    Tracker(Box<Tracker>),
 }
 
 /// Where to ask for the deliveries that did not arrive.
@@ -226,6 +228,10 @@ impl Binding {
 
     pub fn route(&self) -> Option<&str> {
         if let Entry::Webhook { route, .. } = &self.entry { Some(route) } else { None }
+    }
+
+    pub fn tracker(&self) -> Option<&Tracker> {
+        if let Entry::Tracker(tracker) = &self.entry { Some(tracker) } else { None }
     }
 
     pub fn chat(&self) -> Option<&Chat> {

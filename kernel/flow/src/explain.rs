@@ -80,6 +80,7 @@ fn entry_label(binding: &Binding) -> String {
         Entry::Chat(chat) => chat,
         Entry::Webhook { route, .. } => return route.clone(),
         Entry::Schedule(schedule) => return format!("schedule {schedule}"),
+        Entry::Tracker(tracker) => return format!("tickets in {}", tracker.access.kind),
         Entry::File(drop_box) => return format!("files in {}", drop_box.dir.0.display()),
     };
     let what = match &chat.trigger {
@@ -100,6 +101,7 @@ fn outline_binding(f: &mut Formatter, binding: &Binding) -> fmt::Result {
             writeln!(f, "\n{}", entry_label(binding))?;
             row(f, "missed ticks", if schedule.missed == Missed::Skip { "are skipped" } else { "the latest runs" })?;
         }
+        Entry::Tracker(tracker) => row(f, "active", tracker.active_states.join(", "))?,
         Entry::File(drop_box) => {
             writeln!(f, "\n{}", entry_label(binding))?;
             row(f, "whole after", format_args!("{:?} without a change", drop_box.settle))?;
@@ -216,6 +218,7 @@ fn outline_work(f: &mut Formatter, work: &Work) -> fmt::Result {
         Work::Format(name) => row(f, "adapter", name),
         Work::Commit { .. } => row(f, "adapter", "git-commit"),
         Work::Copy => row(f, "copies", "its input"),
+        Work::Builtin(builtin) => row(f, "builtin", builtin.name()),
         Work::Nothing => Ok(()),
     }
 }

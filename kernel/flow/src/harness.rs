@@ -68,6 +68,8 @@ pub struct Traits {
     /// Otherwise `plugin_dirs` serve only to find a named agent.
     pub loads_plugins: bool,
     pub limits_tools: bool,
+    /// Those that the profile limits it to.
+    pub tools: Option<Vec<String>>,
     pub reports_usage: bool,
     pub reports_cost: bool,
     /// What a token read from the cache and one written to it count for, in percent, unless the flow says.

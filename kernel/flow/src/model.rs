@@ -11,7 +11,10 @@ use crate::conversation::{Delivery, HoldTimeout};
 use crate::harness::Profile;
 use crate::money::{Limit, Usd};
 use crate::names::{FlowName, RelPath, StationId};
+use crate::routing::{Routing, Yield};
 use crate::source::Source;
+use crate::state::StateTable;
+use crate::tracker::Tracker;
 use crate::work::{Cwd, ImageInput, ModelCall, Work};
 
 pub const CHILDREN_MAX: u32 = 10_000;
@@ -26,6 +29,11 @@ pub struct Flow {
     pub workspace: WorkspaceMode,
     /// In an order in which every station follows those that lead to it; the first is the entry.
     pub stations: Vec<Station>,
+    pub state: StateTable,
+    /// `None` unless it declares `edges`.
+    pub routing: Option<Routing>,
+    /// What is allowed, and probably not meant.
+    pub warnings: Vec<String>,
     pub budgets: Budgets,
     /// Worker slots of one run.
     pub concurrency: u32,
@@ -40,6 +48,7 @@ pub struct Flow {
     pub ingress: Vec<Binding>,
     pub egress: Vec<Egress>,
     pub source: Source,
+    pub(crate) start: StationId,
     pub(crate) input: Option<RelPath>,
     /// The positions of the stations that fan out.
     pub(crate) fan_outs: Vec<usize>,
@@ -55,6 +64,15 @@ impl Flow {
 
     pub fn entry(&self) -> &Station {
         &self.stations[0]
+    }
+
+    /// Where the entry card begins, which may be [`crate::START`].
+    pub fn start(&self) -> &StationId {
+        &self.start
+    }
+
+    pub fn tracker(&self) -> Option<&Tracker> {
+        self.ingress.iter().find_map(Binding::tracker)
     }
 
     pub fn station(&self, id: &StationId) -> Option<&Station> {
@@ -188,6 +206,7 @@ pub struct Station {
     pub effectful: bool,
     pub inputs: Vec<Artifact>,
     pub outputs: Vec<Artifact>,
+    pub yields: Yield,
     /// Tried in order. A result that no edge takes holds the card.
     pub edges: Vec<Edge>,
     /// Where a verdict may send the card back to, instead of along the edge.
@@ -270,6 +289,8 @@ pub enum Track {
     Children,
     /// Variants that were sent back past their fan-out, to do one of its forerunners again for themselves.
     Detour,
+    /// The cards of a parallel region, which share the workspace.
+    Branch,
 }
 
 #[derive(Clone, Debug)]
@@ -320,6 +341,11 @@ pub enum Target {
     Done,
     Scrap,
     Hold,
+    /// Wherever this node's declared edges lead, once it has passed or failed.
+    Routes {
+        node: StationId,
+        has_failed: bool,
+    },
 }
 
 impl Target {
@@ -337,6 +363,7 @@ impl Target {
             Target::Done => "done",
             Target::Scrap => "scrap",
             Target::Hold => "hold",
+            Target::Routes { .. } => "its edges",
         }
     }
 }

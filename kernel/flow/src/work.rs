@@ -7,6 +7,7 @@ use serde::Serialize;
 use serde_json::{Map, Value};
 
 use crate::agent::{Agent, Runner};
+use crate::builtin::Builtin;
 use crate::conversation::Ask;
 use crate::harness::Profile;
 use crate::model::{Artifact, HostPath};
@@ -35,6 +36,7 @@ pub enum Work {
     },
     /// Its output becomes a copy of its first input.
     Copy,
+    Builtin(Builtin),
     Nothing,
 }
 
@@ -108,6 +110,20 @@ impl Work {
     pub fn writes_under_law(&self) -> bool {
         self.is_under_law()
             && !self.command().map(|it| it.read_only).or(self.agent().map(|it| it.read_only)).unwrap_or(true)
+    }
+
+    /// Whether changing the project's files is what it is for.
+    pub fn edits_workspace(&self) -> bool {
+        match self {
+            Work::Commit { .. } => true,
+            Work::Builtin(builtin) => builtin.edits_workspace(),
+            _ => self.agent().is_some_and(Agent::edits),
+        }
+    }
+
+    pub fn may_write_by_programs(&self) -> bool {
+        self.command().is_some_and(|it| !it.read_only)
+            || self.agent().is_some_and(|it| !it.read_only && it.runs_programs())
     }
 
     pub fn is_under_law(&self) -> bool {

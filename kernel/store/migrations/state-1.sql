@@ -125,6 +125,7 @@ CREATE TABLE cards (
     assignment TEXT NOT NULL,
     parks INTEGER NOT NULL,
     correction TEXT,
+    walk TEXT,
     PRIMARY KEY (run, pass, position)
 ) WITHOUT ROWID;
 

@@ -15,6 +15,7 @@ use crate::database::{Result, Tx};
 use crate::ids::CardId;
 use crate::passes::PassKey;
 use crate::runs::RunSeq;
+use crate::walk::Walk;
 
 /// The legal pairs of lane and status, given the card's station.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
@@ -63,6 +64,8 @@ pub struct Card {
     pub correction: Option<String>,
     pub reason: Option<String>,
     pub assignment: Assignment,
+    /// In a flow with state, edges or a tracker, for the entry card and branches.
+    pub walk: Option<Box<Walk>>,
     pub records: BTreeMap<StationId, Record>,
 }
 
@@ -131,6 +134,12 @@ pub struct Checkpoint {
     /// The fields of its result that a `skip_when` reads.
     #[serde(default, skip_serializing_if = "Map::is_empty")]
     pub fields: Map<String, Value>,
+    /// What it wrote to the state.
+    #[serde(default, skip_serializing_if = "Map::is_empty")]
+    pub writes: Map<String, Value>,
+    /// A digest of the state that it was given, where there is one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub state: Option<String>,
     /// Its check let the card through without passing it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_waived: bool,
@@ -139,7 +148,7 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// A digest of everything that decided the result.
     pub fn stamp(&self) -> String {
-        sha256_hex(serde_json::json!([self.recipe, self.inputs, self.survivors]).to_string())
+        sha256_hex(serde_json::json!([self.recipe, self.inputs, self.survivors, self.state]).to_string())
     }
 }
 
@@ -158,6 +167,7 @@ impl Card {
             correction: None,
             reason: None,
             assignment,
+            walk: None,
             records,
         }
     }
@@ -204,10 +214,10 @@ impl Tx<'_> {
     /// Records are saved by [`Tx::record_save`].
     pub fn card_save(&self, pass: PassKey, card: &Card) -> Result<()> {
         self.change(
-            "INSERT INTO cards VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13)
+            "INSERT INTO cards VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14)
              ON CONFLICT (run, pass, position) DO UPDATE SET
                  station = ?5, state = ?6, attempt = ?7, rework_count = ?8, release_at = ?9, reason = ?10,
-                 assignment = ?11, parks = ?12, correction = ?13",
+                 assignment = ?11, parks = ?12, correction = ?13, walk = ?14",
             params![
                 pass.run.0,
                 pass.number,
@@ -221,7 +231,8 @@ impl Tx<'_> {
                 card.reason,
                 to_json(&card.assignment)?,
                 card.parks,
-                card.correction
+                card.correction,
+                card.walk.as_ref().map(to_json).transpose()?
             ],
         )
         .map(drop)
@@ -254,7 +265,7 @@ impl Tx<'_> {
     pub fn cards_of(&self, pass: PassKey) -> Result<Vec<Card>> {
         let key = params![pass.run.0, pass.number];
         let sql = "SELECT position, id, station, state, attempt, rework_count, release_at, reason, assignment, parks,
-                          correction
+                          correction, walk
                    FROM cards WHERE run = ?1 AND pass = ?2 ORDER BY position";
         let mut cards = self.all(sql, key, |row| {
             Ok(Card {
@@ -265,6 +276,7 @@ impl Tx<'_> {
                 reason: row.get(7)?,
                 parks: row.get(9)?,
                 correction: row.get(10)?,
+                walk: row.json(11)?,
                 ..Card::new(row.get(0)?, row.parsed(1)?, row.parsed(2)?, row.json(8)?)
             })
         })?;

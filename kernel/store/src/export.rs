@@ -49,7 +49,7 @@ impl Tx<'_> {
             "SELECT p.run, p.pass, r.id, r.created_at, r.flow, p.started_at, p.ended_at, p.outcome
              FROM passes p JOIN runs r ON r.seq = p.run
              WHERE p.ended_at >= ?1 AND p.ended_at < ?4 AND (p.ended_at, p.run, p.pass) > (?1, ?2, ?3)
-               AND p.outcome IN ('complete', 'scrapped', 'cancelled')
+               AND p.outcome IN ('complete', 'scrapped', 'escalated', 'cancelled')
              ORDER BY p.ended_at, p.run, p.pass LIMIT ?5",
             params![after.ended_at, after.run, after.pass, before, limit],
             |row| {

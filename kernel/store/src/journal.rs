@@ -12,6 +12,7 @@ use crate::ids::CardId;
 use crate::passes::PassKey;
 use crate::runs::RunSeq;
 use crate::spend::Call;
+use crate::walk::EdgeTaken;
 
 const SCHEMA: Schema = Schema { migrations: &[include_str!("../migrations/journal-1.sql")], oldest_compatible: 1 };
 
@@ -31,6 +32,8 @@ pub struct Entry {
     pub detail: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub call: Option<Box<Call>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub edge: Option<Box<EdgeTaken>>,
 }
 
 /// An entry in a pack, with the hash of its detail if that has been moved to a blob.

@@ -24,6 +24,7 @@ mod retention;
 mod runs;
 mod service;
 mod spend;
+mod walk;
 
 pub use asks::{Ask, Candidate, Choice, Question, Resolution};
 pub use backup::*;
@@ -46,6 +47,7 @@ pub use retention::*;
 pub use runs::{Allowance, Fence, NewRun, Outcome, Request, Run, RunSeq};
 pub use service::{Backlog, Troubles};
 pub use spend::{Call, CallResult, DAY_MS, Spend, StationSpend, Usage};
+pub use walk::{EdgeTaken, NodeHistory, NodeStatus, Walk};
 
 /// Unix time in milliseconds, the only kind of time that is stored.
 pub type Millis = i64;

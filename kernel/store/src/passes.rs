@@ -24,6 +24,7 @@ pub struct PassRow {
     pub started_at: Millis,
     /// Claims by children. Counted only under a limit on them.
     pub dispatches: u32,
+    pub outcome: Option<Outcome>,
 }
 
 pub struct CoveredEvent {
@@ -73,9 +74,10 @@ impl Tx<'_> {
     }
 
     pub fn pass_get(&self, pass: PassKey) -> Result<PassRow> {
-        let sql = "SELECT source_hash, started_at, dispatches FROM passes WHERE run = ?1 AND pass = ?2";
+        let sql = "SELECT source_hash, started_at, dispatches, outcome FROM passes WHERE run = ?1 AND pass = ?2";
         self.one(sql, params![pass.run.0, pass.number], |row| {
-            Ok(PassRow { source: SourceHash(row.get(0)?), started_at: row.get(1)?, dispatches: row.get(2)? })
+            let (source, outcome) = (SourceHash(row.get(0)?), row.parsed_or_null(3)?);
+            Ok(PassRow { source, started_at: row.get(1)?, dispatches: row.get(2)?, outcome })
         })
     }
 

@@ -33,6 +33,8 @@ impl std::fmt::Display for Fence {
 pub enum Outcome {
     Complete,
     Scrapped,
+    /// The flow gave up: a loop ran out, or a failure was routed to the end.
+    Escalated,
     Cancelled,
     /// A card waits for a person.
     Held,
@@ -45,7 +47,7 @@ pub enum Outcome {
 impl Outcome {
     /// Whether another pass may follow.
     pub fn concludes(self) -> bool {
-        matches!(self, Outcome::Complete | Outcome::Scrapped | Outcome::Cancelled)
+        matches!(self, Outcome::Complete | Outcome::Scrapped | Outcome::Escalated | Outcome::Cancelled)
     }
 }
 

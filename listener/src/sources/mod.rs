@@ -114,7 +114,7 @@ fn wanted(shared: &Shared) -> BTreeMap<Kind, Vec<Route>> {
                         want(Kind::Recovery(name.to_string(), hook.to_owned()));
                     }
                 }
-                Entry::Webhook { .. } | Entry::Chat(_) => {}
+                Entry::Webhook { .. } | Entry::Chat(_) | Entry::Tracker(_) => {}
             }
         }
     }

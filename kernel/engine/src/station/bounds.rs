@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use conduit_flow::{EnvValue, RelPath, SEED_FILE, Station, WorkspaceMode, sha256_hex};
+use conduit_flow::{EnvValue, RelPath, SEED_FILE, Station, Track, WorkspaceMode, sha256_hex};
 use conduit_sandbox::{Finished, Job, Policy, Tier};
 use conduit_store::Assignment;
 
@@ -133,12 +133,17 @@ impl Workshop {
     }
 }
 
+/// The entry card and a region's branches have the workspace instead.
+pub(super) fn owns_paths(station: &Station) -> bool {
+    matches!(station.track, Track::Children | Track::Detour)
+}
+
 /// No path is beneath another.
 fn owned_by(station: &Station, visit: &Visit, writes: Writes) -> Vec<PathBuf> {
     let card = &visit.assignment;
     match writes {
         Writes::Nothing => Vec::new(),
-        Writes::AsItsCard if card.origin.is_some() => {
+        Writes::AsItsCard if owns_paths(station) => {
             let outputs = station.outputs.iter().map(|output| locate(output, card));
             let mut paths: Vec<_> = card.owned_paths.iter().map(|it| it.as_path().to_owned()).chain(outputs).collect();
             paths.sort();

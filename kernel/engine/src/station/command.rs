@@ -6,11 +6,11 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use conduit_flow::{Command, Cwd, EnvValue, RelPath, Schema, Station, decode_text, json};
+use conduit_flow::{Command, Cwd, EnvValue, RelPath, Schema, Station, Ticket, decode_text, json};
 use conduit_sandbox::{Exit, Finished, Job, Policy, STDOUT_BYTES_MAX, Stdout};
 use serde_json::Value;
 
-use super::bounds::Writes;
+use super::bounds::{Writes, owns_paths};
 use super::{Workshop, blocked, locate};
 use crate::environment::Environment;
 use crate::site::Site;
@@ -26,6 +26,28 @@ const QUOTED_LINES_MAX: usize = 8;
 const SECRET_BYTES_MIN: usize = 8;
 const DENIALS: [&str; 3] = ["permission denied", "eacces", "read-only file system"];
 
+pub(super) struct Ran {
+    pub finished: Finished,
+    pub printed: Printed,
+}
+
+/// A job's log: the start and the end of both its streams.
+pub(super) struct Printed {
+    log: PathBuf,
+    title_bytes: usize,
+}
+
+impl Printed {
+    pub fn of(job: &Job) -> Self {
+        Self { log: job.log.clone(), title_bytes: format!("==> {}\n", job.log_title).len() }
+    }
+
+    pub fn read(&self) -> String {
+        let bytes = fs::read(&self.log).unwrap_or_default();
+        String::from_utf8_lossy(bytes.get(self.title_bytes..).unwrap_or_default()).into_owned()
+    }
+}
+
 impl Workshop {
     pub(super) fn run_command(
         &self,
@@ -35,6 +57,10 @@ impl Workshop {
         hands: &mut Hands,
     ) -> Result<(), Setback> {
         self.produce(station, command, visit, hands)?;
+        self.check_schema(station, command, visit)
+    }
+
+    pub(super) fn check_schema(&self, station: &Station, command: &Command, visit: &Visit) -> Result<(), Setback> {
         let Some((schema, output)) = command.schema.as_ref().zip(station.outputs.first()) else { return Ok(()) };
         let path = locate(output, &visit.assignment);
         self.check_fit(&path, schema)
@@ -142,6 +168,18 @@ impl Workshop {
         stdout: Option<&Path>,
         hands: &mut Hands,
     ) -> Result<Stdout, Setback> {
+        self.judge(command, self.launch(station, command, writes, visit, stdout, hands)?.finished)
+    }
+
+    pub(super) fn launch(
+        &self,
+        station: &Station,
+        command: &Command,
+        writes: Writes,
+        visit: &Visit,
+        stdout: Option<&Path>,
+        hands: &mut Hands,
+    ) -> Result<Ran, Setback> {
         if self.has_agents {
             self.check_scripts(&command.scripts)?;
         }
@@ -149,7 +187,7 @@ impl Workshop {
         let lawful = || self.bounds(station, visit, writes, true, &command.env);
         let bounds = command.under_law.then(lawful).transpose()?;
         let mut policy = self.policy.clone().filter(|_| bounds.is_none());
-        if writes == Writes::AsItsCard && self.flow.security.enforces_owned_paths && visit.assignment.origin.is_some() {
+        if writes == Writes::AsItsCard && self.flow.security.enforces_owned_paths && owns_paths(station) {
             policy.iter_mut().try_for_each(|policy| self.confine_to_owned_paths(policy, visit))?;
         }
         let cwd = match &command.cwd {
@@ -182,6 +220,7 @@ impl Workshop {
             ..plain_job(&self.site, cwd, self.log_title(visit))
         };
         let borrowed = if matches!(command.cwd, Some(Cwd::CardDir)) { self.lend_workspace(visit)? } else { Vec::new() };
+        let printed = Printed::of(&job);
         let finished = match &bounds {
             // The kernel's own git makes several calls, and the agent before it has been through this.
             Some(bounds) if writes == Writes::Workspace => self.run_within(bounds, job, hands),
@@ -189,7 +228,7 @@ impl Workshop {
             None => Ok(hands.run(&job)),
         };
         borrowed.iter().for_each(|link| self.space.unlend(link));
-        self.judge(command, finished?)
+        Ok(Ran { finished: finished?, printed })
     }
 
     pub(super) fn env(
@@ -223,11 +262,22 @@ impl Workshop {
             ),
             ("CONDUIT_SURVIVORS", file("survivors", survivors)?),
         ];
+        if let Some(walk) = &visit.walk {
+            env.insert("CONDUIT_STATE".to_owned(), file("state", Some(Value::from(walk.state.clone()).to_string()))?);
+        }
+        if let Some(ticket) = visit.ticket() {
+            env.insert("CONDUIT_ISSUE".to_owned(), file("issue", Some(serde_json::json!(ticket).to_string()))?);
+            env.extend(ticket_variables(ticket));
+        }
         env.extend(own.map(|(name, value)| (name.to_owned(), value)));
         Ok(env)
     }
 
-    fn judge(&self, command: &Command, Finished { exit, stdout, last_words }: Finished) -> Result<Stdout, Setback> {
+    pub(super) fn judge(
+        &self,
+        command: &Command,
+        Finished { exit, stdout, last_words }: Finished,
+    ) -> Result<Stdout, Setback> {
         let Command { program, timeout, .. } = command;
         let said = || self.quote(command, &last_words);
         Err(match exit {
@@ -287,6 +337,14 @@ pub(super) fn mask(environment: &Environment, variables: &BTreeMap<String, EnvVa
 pub(super) fn last_lines(text: &str) -> String {
     let lines: Vec<&str> = text.lines().filter(|line| !line.trim().is_empty()).collect();
     lines.iter().rev().take(QUOTED_LINES_MAX).rev().flat_map(|line| ["\n", line]).collect()
+}
+
+pub(super) fn ticket_variables(ticket: &Ticket) -> impl Iterator<Item = (String, String)> {
+    let Ticket { id, identifier, title, state, url, branch_name, .. } = ticket;
+    let given =
+        [("ID", id), ("IDENTIFIER", identifier), ("TITLE", title), ("STATE", state)].map(|(name, it)| (name, Some(it)));
+    let all = given.into_iter().chain([("URL", url.as_ref()), ("BRANCH", branch_name.as_ref())]);
+    all.map(|(name, value)| (format!("CONDUIT_ISSUE_{name}"), value.map_or(String::new(), |it| it.replace('\0', ""))))
 }
 
 pub(super) fn too_large() -> io::Error {

@@ -86,7 +86,13 @@ impl Workshop {
         Ok(format!("{}\n\nCard: {}\nRun: {}\n{asset}", text.trim().replace('\0', ""), visit.card, self.run.id))
     }
 
-    fn git(&self, station: &Station, args: &[&str], visit: &Visit, hands: &mut Hands) -> Result<Vec<u8>, Setback> {
+    pub(super) fn git(
+        &self,
+        station: &Station,
+        args: &[&str],
+        visit: &Visit,
+        hands: &mut Hands,
+    ) -> Result<Vec<u8>, Setback> {
         let command = Command {
             program: "git".to_owned(),
             args: args.iter().map(|arg| (*arg).to_owned()).collect(),

@@ -4,14 +4,17 @@ mod agent;
 mod ask;
 mod assembly;
 mod bounds;
+mod builtin;
 mod command;
 mod commit;
 mod git;
+mod looking;
 mod model;
 mod prompt;
 mod proposal;
 mod reading;
 mod receipt;
+mod results;
 mod setup;
 mod showing;
 mod stamp;
@@ -38,6 +41,7 @@ use crate::workspace::Workspace;
 pub(crate) use ask::NO_SELECTION;
 pub(crate) use command::MARKER;
 pub(crate) use receipt::Header;
+pub(crate) use results::UNFINISHED;
 pub(crate) use stamp::Scrutiny;
 
 /// What all attempts of one pass share.
@@ -91,7 +95,7 @@ impl Workshop {
             self.check_own_paths(station, card)?;
         }
         self.furnish(card)?;
-        if station.id == self.flow.entry().id {
+        if station.id == self.flow.entry().id || self.flow.routing.is_some() {
             self.fetch_attachments()?;
         }
         for path in &visit.leftovers {
@@ -138,6 +142,11 @@ impl Workshop {
                 return self.employ(station, agent, visit, stamped, hands);
             }
             Work::Ask(ask) => return self.consult(station, ask, visit, stamped),
+            Work::Make(Labour::Command(command)) if let Some(rule) = &station.yields.result => {
+                stamped.writes = self.run_for_result(station, command, rule, visit, hands)?;
+                self.check_schema(station, command, visit)?;
+            }
+            Work::Builtin(builtin) => stamped.writes = self.run_builtin(station, builtin, visit, hands)?,
             Work::Make(Labour::Command(command)) => self.run_command(station, command, visit, hands)?,
             Work::Template(template) => self.write_outputs(station, visit, &self.fill(station, template, visit)?)?,
             Work::Variants(count) => self.equip_variants(station, *count)?,

@@ -153,11 +153,17 @@ impl Workshop {
             }
             (_, Form::Text) => match reading::without_reasoning(&reply.text) {
                 text if text.trim().is_empty() => return Err(miss("it is empty".to_owned())),
-                text => vec![text.into()],
+                text => {
+                    checkpoint.writes = self.read_block(station, visit, text)?;
+                    vec![text.into()]
+                }
             },
             (_, Form::Json(schema)) => {
                 let value = reading::last_valid(&reply.text, |value| fit(value, schema.as_ref())).map_err(miss)?;
                 checkpoint.fields = call.exported_from(&value).collect();
+                // A schema says what the answer holds, and those of its fields that the station may write are written.
+                let own = station.yields.writes.iter().filter_map(|key| Some((key.clone(), value.get(key)?.clone())));
+                checkpoint.writes = self.checked_whole(station, visit, own.collect())?;
                 vec![format!("{value:#}\n").into()]
             }
         };

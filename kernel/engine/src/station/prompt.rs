@@ -118,8 +118,14 @@ impl Workshop {
             }
             draft.add("The work", "It is attached.");
         }
+        let mut system = if call.draws() { String::new() } else { system(station, call) };
+        if station.yields.wants_block()
+            && !(station.work.agent().is_none_or(|it| it.read_only) && matches!(call.form, Form::Json(_)))
+        {
+            system += &format!("\n\n{}", self.result_contract(station));
+        }
         Ok(ModelRequest {
-            system: if call.draws() { String::new() } else { system(station, call) },
+            system,
             stable_bytes: draft
                 .text
                 .floor_char_boundary(draft.text.find(UNTRUSTED_MARK).unwrap_or(unvaried).min(unvaried)),

@@ -55,7 +55,14 @@ impl Workshop {
         let inputs = self.digests(&station.inputs, &visit.assignment, Flush::No)?;
         let survivors =
             visit.survivors.as_ref().filter(|it| it.matter_to(station)).map(|survivors| survivors.digest.clone());
-        Ok(Checkpoint { recipe: self.recipe(station, &visit.assignment), inputs, survivors, ..Checkpoint::default() })
+        let state = visit.walk.as_ref().map(|walk| sha256_hex(serde_json::json!(walk.state).to_string()));
+        Ok(Checkpoint {
+            recipe: self.recipe(station, &visit.assignment),
+            inputs,
+            survivors,
+            state,
+            ..Checkpoint::default()
+        })
     }
 
     pub(super) fn seal(
@@ -82,8 +89,16 @@ impl Workshop {
         let child = (&card.owned_paths, card.seed.as_ref().map(|seed| seed.get()), &card.brief);
         let terms = (station.guards_risk, self.flow.tags_assets && matches!(station.work, Work::Format(_)));
         sha256_hex(
-            serde_json::json!([self.flow.version, station.work, station.inputs, station.outputs, child, terms])
-                .to_string(),
+            serde_json::json!([
+                self.flow.version,
+                station.work,
+                station.inputs,
+                station.outputs,
+                child,
+                terms,
+                station.yields
+            ])
+            .to_string(),
         )
     }
 

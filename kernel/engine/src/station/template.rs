@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use super::showing::BRIEF_FIELDS;
 use super::{Workshop, locate};
+use crate::routing::tracker_root;
 use crate::visit::{Setback, Visit};
 
 /// Room for the largest webhook body in its envelope.
@@ -32,6 +33,12 @@ impl Workshop {
             "previous": previous.and_then(|(bytes, path)| value_of(path.as_path(), bytes).ok()),
             "feedback": visit.feedback,
         });
+        if let Some(walk) = &visit.walk {
+            variables["state"] = json!(walk.state);
+            variables["issue"] = json!(walk.ticket);
+            variables["tracker"] = tracker_root(&self.flow, walk);
+            variables["attempt"] = Some(walk.attempt).filter(|attempt| *attempt > 1).into();
+        }
         variables["card"] = self.describe(&visit.card, &visit.assignment);
         BRIEF_FIELDS.into_iter().for_each(|name| variables[name] = variables["card"][name].clone());
         variables["rejected"] = template.uses("rejected").then(|| self.rejected_text(station, visit)).flatten().into();

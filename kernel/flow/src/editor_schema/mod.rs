@@ -4,6 +4,7 @@
 //! of every place named here, and fails on any difference. Which keys go together is left to the loader.
 
 mod channels;
+mod graph;
 mod profile;
 mod shapes;
 mod station;
@@ -26,6 +27,9 @@ pub fn flow(vendors: Vendors) -> Value {
         ("agents", map(profile::profile(vendors)), "Profiles of agent programs, by name"),
         ("stations", list(station::station(vendors)), "The steps, starting with the first"),
         ("terminal_lanes", list(choice(&["done", "scrap", "hold"])), "The endings that `next` may name"),
+        ("state", graph::state(), "Typed values that stations write and edges read"),
+        ("edges", graph::edges(), "Where a card goes after each station; the first that applies is taken"),
+        ("entry", text(), "With `edges`: the first station, or `__start__`"),
         ("budgets", budgets(), "Limits on tokens, dollars and time"),
         ("defaults", defaults(), "Settings for all stations"),
         ("security", security(), "What commands may touch"),
@@ -97,6 +101,7 @@ fn budgets() -> Value {
         ("per_card", spending(("max_execution_attempts", count(), "For each visit; 4 by default")), "One card"),
         ("daily", daily(), "All the flow's runs since midnight UTC"),
         ("liveness", object([("no_progress_minutes", number(), "3 by default")]), "When a kernel counts as frozen"),
+        ("max_node_visits", count(), "With `edges`: the stations that one pass may go through"),
         ("token_weights", weights, "What a cached token counts for"),
     ])
 }
@@ -108,6 +113,7 @@ fn defaults() -> Value {
         ("concurrency", count(), "Stations at work at once in one run"),
         ("workspace", choice(&["per_run", "git", "shared"]), "Links to the project, a clone of it, or the project"),
         ("enforce_owned_paths", flag(), "A child may write only its owned paths"),
+        ("max_loop_iterations", count(), "The budget of an edge that leads back, 3 by default"),
         ("skill_content_max_bytes", count(), "The most that one call's skills may hold"),
     ])
 }

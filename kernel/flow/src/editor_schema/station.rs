@@ -35,6 +35,13 @@ pub fn station(vendors: Vendors) -> Value {
     ]);
     let image = object([("path", text(), "An image file"), ("from", choice(&["attachments"]), "The event's images")]);
     let input_scope = object([("owned_dir", list(text()), "The inputs that lie in the card's directory")]);
+    let result = object([
+        ("from", choice(&["exit_code", "stdout"]), "Where the result comes from"),
+        ("format", choice(&["text", "json"]), "Of standard output"),
+        ("key", text(), "The key of the state that it goes to"),
+        ("output_key", text(), "The key for the end of what it printed"),
+        ("output_max_chars", count(), "How much of that, 3,000 by default"),
+    ]);
     let mut station = object([
         ("id", text(), "The station's name"),
         ("worker", worker(), "A command, a model, an agent, a template or a subflow"),
@@ -57,6 +64,11 @@ pub fn station(vendors: Vendors) -> Value {
         ("child_stagger_seconds", number(), "A pause for the children after the first"),
         ("fan_in", either(join, text()), "How many children must survive: `all`, `best_effort` or a number"),
         ("deliver", deliver, "What to hand over once the station has passed"),
+        ("writes", list(text()), "The keys of the state that it may write"),
+        ("result", result, "What a command writes to the state"),
+        ("max_turns", count(), "How often an agent may stop before it says that it is done"),
+        ("on_error", choice(&["continue", "fail"]), "With `continue`, a failure takes the usual edges"),
+        ("join_when", choice(&["all_success", "one_success", "all_done"]), "What its branches must have done"),
         ("skip_when", skip, "When a card passes by"),
         ("materialize", choice(&["on_approval"]), "Run only on what an earlier check approved"),
         ("adapter", either(adapter, choice(&formats)), "An outside format for the result"),
@@ -75,7 +87,7 @@ fn worker() -> Value {
     object([
         (
             "kind",
-            choice(&["deterministic", "transform", "agentic", "harness", "subflow"]),
+            choice(&["deterministic", "shell", "builtin", "transform", "agentic", "harness", "subflow"]),
             "Needed for an agent or a subflow",
         ),
         ("role", text(), "Names it in the status, and its prompt under prompts/"),
@@ -105,7 +117,13 @@ fn worker() -> Value {
         ("agent", text(), "For a harness: a named agent, defined in agents/NAME.md"),
         ("unrestricted_tools", flag(), "The harness keeps all its tools"),
         ("idle_timeout_seconds", number(), "How long the harness may print nothing"),
-        ("builtin", choice(&["template"]), "Fill a template"),
+        ("run", text(), "A script for `bash -lc`"),
+        ("builtin", choice(&crate::load::builtin::names()), "One of the kernel's own workers"),
+        ("writes_key", text(), "The key of the state for a builtin's answer"),
+        ("marker", text(), "For `has_plan`: how the comment starts"),
+        ("validation_type", text(), "For `record_validation`: the check's name"),
+        ("passed_key", text(), "The key that says whether it passed"),
+        ("summary_key", text(), "The key that holds its output"),
         ("template", text(), "A Liquid template"),
         ("template_file", text(), "A file that holds the template"),
         ("flow", text(), "The subflow's file"),

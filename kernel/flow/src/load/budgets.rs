@@ -20,7 +20,11 @@ pub(super) struct Stated {
 }
 
 pub(super) fn read(top: Fields, is_subflow: bool) -> Stated {
-    let all = top.section("budgets", &["run", "per_wave", "per_card", "daily", "liveness", "token_weights"], &[]);
+    let all = top.section(
+        "budgets",
+        &["run", "per_wave", "per_card", "daily", "liveness", "token_weights", "max_node_visits"],
+        &[],
+    );
     let spending = |name, other| all.section(name, &[SPEND_KEYS[0], SPEND_KEYS[1], other], &[]);
     let run = spending("run", "wall_clock_minutes");
     let (wave, card) = (spending("per_wave", "max_dispatches"), spending("per_card", "max_execution_attempts"));
@@ -47,6 +51,10 @@ pub(super) fn read(top: Fields, is_subflow: bool) -> Stated {
         cache_write_weight: weight("cache_creation", 2.0),
     };
     Stated { budgets, sets_wall_clock: wall_clock.is_some() }
+}
+
+pub(super) fn visits_max(top: Fields<'_>) -> Option<Cursor<'_>> {
+    top.get("budgets").filter(|at| at.is_map())?.mapping()?.get("max_node_visits")
 }
 
 fn limit(fields: Fields) -> Limit {

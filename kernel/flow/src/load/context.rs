@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use super::Vendors;
 use super::check::CapPolicy;
@@ -11,6 +12,7 @@ use crate::cursor::Cursor;
 use crate::names::RelPath;
 use crate::problem::Code;
 use crate::source::{self, Source};
+use crate::state::StateTable;
 
 /// What the flow and its subflows add up to.
 #[derive(Default)]
@@ -19,6 +21,7 @@ pub(super) struct Overall {
     pub tags_assets: bool,
     pub enforces_owned_paths: bool,
     pub prerequisites: Vec<String>,
+    pub warnings: Vec<String>,
 }
 
 #[derive(Clone)]
@@ -43,6 +46,9 @@ pub(super) struct Context<'l> {
     pub cap_policy: CapPolicy,
     pub can_deliver: bool,
     pub can_ask: bool,
+    pub has_tracker: bool,
+    /// A subflow has none.
+    pub state: Rc<StateTable>,
     pub attempts_max: u32,
     pub skill_bytes_max: usize,
     pub needs_prices: bool,
@@ -51,6 +57,11 @@ pub(super) struct Context<'l> {
 }
 
 impl Context<'_> {
+    pub fn warn(&self, text: String) {
+        let warnings = &mut self.overall.borrow_mut().warnings;
+        warnings.extend(Some(text).filter(|text| !warnings.contains(text)));
+    }
+
     pub fn allows(&self, program: &str) -> bool {
         let is_beneath = |dir: &str| dir.ends_with('/') && program.starts_with(dir) && !program.contains("..");
         self.allowed_commands.iter().all(|list| list.iter().any(|entry| entry == program || is_beneath(entry)))

@@ -7,7 +7,8 @@ use petgraph::graph::DiGraph;
 
 use super::lower::{Links, lower};
 use super::station::{Declared, Output, scopes_outputs};
-use super::{variants, volatile};
+use super::topology::Topology;
+use super::{Layout, variants, volatile};
 use crate::cursor::{Cursor, suggestion};
 use crate::model::{CHILDREN_MAX, FanIn, Station, Target, Track};
 use crate::names::RelPath;
@@ -37,33 +38,67 @@ pub(super) struct Place {
     pub order: usize,
 }
 
-/// Returns the stations in order, and where the run's input goes.
-pub(super) fn connect(
-    declared: Vec<Declared>,
-    terminal_lanes: Option<Cursor>,
-) -> Option<(Vec<Station>, Option<RelPath>)> {
-    let mut graph = Graph::new(declared, terminal_lanes);
-    // After a bad name or a cycle, the rest of the shape would only repeat that mistake.
-    let sound = graph.link() & graph.check_cycles() && graph.add_spawners();
-    let places = sound.then(|| graph.place()).flatten();
-    let mut listed = graph.declared.iter().zip(places.iter().flatten()).filter(|(it, _)| !it.spawns_variants());
-    let input = listed.by_ref().min_by_key(|(_, place)| place.order).and_then(|(entry, _)| entry.inputs.first());
-    let input = input.map(|input| input.path.clone());
-    if let Some(places) = &places {
-        graph.previous = (0..places.len()).flat_map(|from| graph.successors(from).map(move |to| (to, from))).collect();
-        graph.imply_files(places);
-    }
-    graph.check_outputs();
-    let places = places?;
-    graph.check_children(&places);
-    graph.check_subflow_files(&places, input.as_ref());
-    let returns: Vec<_> = (0..places.len()).map(|index| graph.reject_targets(index, &places)).collect();
-    graph.resolve_skips(&places, &returns);
-    Some((graph.into_stations(&places, &returns), input))
-}
-
 impl<'a> Graph<'a> {
-    fn new(mut declared: Vec<Declared<'a>>, terminal_lanes: Option<Cursor>) -> Self {
+    /// For a flow whose stations each lead to the next.
+    pub fn connect(mut self) -> Option<Layout> {
+        // After a bad name or a cycle, the rest of the shape would only repeat that mistake.
+        let sound = self.link() & self.check_cycles() && self.add_spawners();
+        let places = sound.then(|| self.place()).flatten();
+        let mut listed = self.declared.iter().zip(places.iter().flatten()).filter(|(it, _)| !it.spawns_variants());
+        let input = listed.by_ref().min_by_key(|(_, place)| place.order).and_then(|(entry, _)| entry.inputs.first());
+        let input = input.map(|input| input.path.clone());
+        if let Some(places) = &places {
+            self.previous =
+                (0..places.len()).flat_map(|from| self.successors(from).map(move |to| (to, from))).collect();
+            self.imply_files(places);
+        }
+        self.check_outputs();
+        let places = places?;
+        self.check_children(&places);
+        self.check_subflow_files(&places, input.as_ref());
+        let returns: Vec<_> = (0..places.len()).map(|index| self.reject_targets(index, &places)).collect();
+        self.resolve_skips(&places, &returns);
+        Some((self.into_stations(&places, &returns), input))
+    }
+
+    /// For a flow with `edges`, which alone lead from one station to another.
+    pub fn into_nodes(mut self, Topology { entry, in_branches, .. }: &Topology) -> Layout {
+        let count = self.declared.len();
+        (self.onward, self.child_entries) = (vec![Target::Done; count], vec![None; count]);
+        let places: Vec<Place> = (0..count).map(|order| Place { chain: 0, order }).collect();
+        let first = self.index_named(entry.as_str()).unwrap_or(0);
+        let input = self.declared[first].inputs.first().map(|input| input.path.clone());
+        self.imply_files(&places);
+        self.check_outputs();
+        self.check_subflow_files(&places, input.as_ref());
+        let links = |index: usize| {
+            let (id, returns) = (&self.declared[index].id, self.reject_targets(index, &places));
+            if let Some(at) = self.declared[index].gate.as_ref().and_then(|gate| gate.fields.get("on_reject"))
+                && returns.iter().any(|back| *back != index)
+            {
+                let fix = "name this station; a check that gives up takes the `on_error` edges, which may lead back";
+                at.report(Code::InvalidRejectTarget, "with `edges`, only an edge leads to another station", fix);
+            }
+            let track = if in_branches.contains(id) { Track::Branch } else { Track::Root };
+            Links {
+                track,
+                onward: Target::Routes { node: id.clone(), has_failed: false },
+                ..self.links(index, &places, &returns)
+            }
+        };
+        let links: Vec<Links> = (0..count).map(links).collect();
+        let mut nodes: Vec<Vec<Station>> = self.declared.into_iter().zip(links).map(|(it, to)| lower(it, to)).collect();
+        nodes[..=first].rotate_right(1);
+        for stages in &mut nodes {
+            let failed = Target::Routes { node: stages[0].id.clone(), has_failed: true };
+            stages.iter_mut().for_each(|stage| stage.redirect(&Target::Scrap, &failed));
+        }
+        let mut stations = nodes.concat();
+        volatile::mark(&mut stations, true);
+        (stations, input)
+    }
+
+    pub fn new(mut declared: Vec<Declared<'a>>, terminal_lanes: Option<Cursor>) -> Self {
         let mut indexes = HashMap::new();
         declared.retain(|station| {
             let next_index = indexes.len();
@@ -200,6 +235,13 @@ impl<'a> Graph<'a> {
 
     fn check_children(&self, places: &[Place]) {
         for (station, place) in self.declared.iter().zip(places).filter(|(_, place)| place.chain != 0) {
+            if let Some(at) = station.fields.get("writes") {
+                at.report(
+                    Code::InvalidState,
+                    "children read the state, and cannot write it",
+                    "write it after the join",
+                );
+            }
             if station.inner_stations().iter().any(|inner| inner.fan_out.is_some()) {
                 let fix = "run that subflow from the root card";
                 station.at.report(Code::InvalidFanOut, "children may not fan out again", fix);
@@ -312,7 +354,7 @@ impl<'a> Graph<'a> {
         let mut placed: Vec<_> = stages.into_iter().zip(places).collect();
         placed.sort_by_key(|(_, place)| place.order);
         let mut stations: Vec<Station> = placed.into_iter().flat_map(|(stages, _)| stages).collect();
-        volatile::mark(&mut stations);
+        volatile::mark(&mut stations, false);
         stations
     }
 }

@@ -62,7 +62,7 @@ impl Stages {
     fn add_subflow(&mut self, flow: Flow, inputs: &[Artifact], effectful: bool) {
         let given = inputs.first().zip(flow.input_path());
         let copy = given.filter(|(given, wanted)| {
-            given.path != **wanted || (self.blank.track != Track::Root && !given.in_card_dir)
+            given.path != **wanted || (self.blank.track == Track::Children && !given.in_card_dir)
         });
         match copy.map(|(_, wanted)| Artifact::at(wanted.clone())) {
             Some(wanted) => self.add("", Work::Copy, inputs.to_vec(), vec![wanted]),
@@ -77,7 +77,9 @@ impl Stages {
             station.edges.retain(|edge| edge.on != VisitResult::Failed);
             station.edges.extend(end.edges.iter().filter(|edge| edge.on == VisitResult::Failed).cloned());
         }
-        if end.track != Track::Root {
+        if end.track == Track::Branch {
+            inner.iter_mut().for_each(|station| station.track = Track::Branch);
+        } else if end.track != Track::Root {
             // Several children run it at once, so each does in its own directory.
             let written = self.stations.iter().chain(&inner).flat_map(|station| &station.outputs);
             let own: Vec<RelPath> = written.map(|output| output.path.clone()).chain(own_input).collect();
@@ -139,6 +141,7 @@ pub(super) fn lower(declared: Declared, links: Links) -> Vec<Station> {
         effectful: false,
         inputs: Vec::new(),
         outputs: Vec::new(),
+        yields: Default::default(),
         edges: std::iter::once(edge(VisitResult::Passed, Target::Done)).chain(on_failure).collect(),
         returns: Vec::new(),
         proceeds_at_cap: false,
@@ -156,7 +159,7 @@ pub(super) fn lower(declared: Declared, links: Links) -> Vec<Station> {
         Some(Worker { subflow: Some(flow), .. }) => stages.add_subflow(*flow, &inputs, effectful),
         Some(Worker { role, work, .. }) => {
             let maker = stages.add("", work, inputs.clone(), outputs.clone());
-            (maker.role, maker.effectful) = (role, effectful);
+            (maker.role, maker.effectful, maker.yields) = (role, effectful, declared.yields);
         }
         None => {}
     }

@@ -6,10 +6,12 @@
 mod adapter;
 mod agent;
 mod budgets;
+pub(crate) mod builtin;
 mod call;
 mod chat;
 mod check;
 mod context;
+mod edges;
 mod egress;
 mod graph;
 mod harness;
@@ -19,9 +21,12 @@ mod lower;
 mod output_schema;
 mod profiles;
 mod rework;
+mod roots;
 mod skip;
+mod state;
 mod station;
 mod subflow;
+mod topology;
 mod variants;
 mod volatile;
 mod worker;
@@ -34,13 +39,15 @@ use crate::binding::Binding;
 use crate::cursor::{Cursor, Fields, read_document};
 use crate::harness::HarnessKind;
 use crate::manifest::Manifest;
-use crate::model::{Address, Flow, HostPath, OnDepScrap, Purpose, Security, WorkspaceMode};
+use crate::model::{Address, Flow, HostPath, OnDepScrap, Purpose, Security, Station, WorkspaceMode};
+use crate::names::RelPath;
 use crate::problem::{Code, Rejected};
 use crate::providers::{ModelSettings, Protocol};
 use crate::source::{self, Source};
 use crate::work::{Cwd, Work};
 use check::CapPolicy;
 use context::Context;
+use topology::{Limits, Topology};
 pub(crate) use worker::variable_name;
 
 const CONCURRENCY_MAX: u32 = 1024;
@@ -105,6 +112,8 @@ fn compile(shown_path: &Path, source: Source, vendors: Option<Vendors>) -> Resul
         cap_policy: CapPolicy::Scrap,
         can_deliver: false,
         can_ask: false,
+        has_tracker: false,
+        state: Default::default(),
         attempts_max: 0,
         skill_bytes_max: SKILL_BYTES_DEFAULT,
         needs_prices,
@@ -133,9 +142,19 @@ const TOP_KEYS: &[&str] = &[
     "max_concurrent_runs",
     "channels",
     "output",
+    "state",
+    "edges",
+    "entry",
 ];
-const DEFAULTS_KEYS: &[&str] =
-    &["cap_policy", "on_dep_scrap", "concurrency", "workspace", "enforce_owned_paths", "skill_content_max_bytes"];
+const DEFAULTS_KEYS: &[&str] = &[
+    "cap_policy",
+    "on_dep_scrap",
+    "concurrency",
+    "workspace",
+    "enforce_owned_paths",
+    "skill_content_max_bytes",
+    "max_loop_iterations",
+];
 
 /// Leaves `source` for the caller to fill in.
 fn flow(root: Cursor, mut context: Context) -> Option<Flow> {
@@ -157,10 +176,15 @@ fn flow(root: Cursor, mut context: Context) -> Option<Flow> {
         let takes = |purpose| egress.iter().any(|egress| egress.uses.contains(&purpose));
         (context.can_deliver, context.can_ask) = (takes(Purpose::Delivery), takes(Purpose::Hitl));
         context.project_root = project_root(top, &context);
+        context.has_tracker = ingress.iter().any(|binding| binding.tracker().is_some());
     }
     context.profiles.extend(profiles::read(top, &context));
+    context.state = state::table(top.get("state")).into();
     let declared = top.require("stations").and_then(|stations| station::read_all(stations, &context));
-    let (stations, input) = declared.and_then(|declared| graph::connect(declared, top.get("terminal_lanes"))).unzip();
+    let laid_out = declared.and_then(|declared| lay_out(top, declared, defaults, &context));
+    let (laid_out, topology) = laid_out.unzip();
+    let ((stations, input), (start, routing)) =
+        (laid_out.unzip(), topology.flatten().map(|it| (it.entry, it.routing)).unzip());
     if let Some((at, stations)) = channels.get("egress").zip(stations.as_ref()).filter(|_| context.depth == 0) {
         egress::check_threads(at, &egress, stations);
     }
@@ -195,13 +219,47 @@ fn flow(root: Cursor, mut context: Context) -> Option<Flow> {
         ingress,
         egress,
         fan_outs: numbered().filter_map(|(index, station)| station.fan_out.as_ref().and(Some(index))).collect(),
+        state: (*context.state).clone(),
+        warnings: overall.warnings.clone(),
+        routing,
         positions: numbered().map(|(index, station)| (station.id.clone(), index)).collect(),
         project_root: context.project_root,
         source: Source::default(),
         input: input.flatten(),
+        start: start.or_else(|| Some(stations.as_ref()?.first()?.id.clone()))?,
         stations: stations?,
         name: name?,
     })
+}
+
+/// The stations, and where the run's input goes.
+type Layout = (Vec<Station>, Option<RelPath>);
+
+fn lay_out(
+    top: Fields,
+    declared: Vec<station::Declared>,
+    defaults: Fields,
+    context: &Context,
+) -> Option<(Layout, Option<Topology>)> {
+    state::check_writers(top.get("state"), &declared);
+    for at in ["state", "edges"].into_iter().filter_map(|key| top.get(key)).filter(|_| context.depth > 0) {
+        at.report(Code::InvalidSubflow, format!("a subflow cannot have `{}`", at.name), "move it to the calling flow");
+    }
+    let (loops, visits) = (defaults.get("max_loop_iterations"), budgets::visits_max(top));
+    let graph = graph::Graph::new(declared, top.get("terminal_lanes"));
+    if top.get("edges").is_none() {
+        let of_nodes = graph.declared.iter().flat_map(|it| [it.fields.get("on_error"), it.fields.get("join_when")]);
+        for at in [top.get("entry"), loops, visits].into_iter().chain(of_nodes).flatten() {
+            at.report(Code::ConflictingKeys, format!("`{}` needs `edges`", at.name), "add those, or remove the key");
+        }
+        return Some((graph.connect()?, None));
+    }
+    let limits = Limits {
+        visits_max: visits.and_then(Cursor::count),
+        loop_iterations: loops.and_then(|at| at.integer(0..=u32::MAX)),
+    };
+    let topology = topology::read(top, &graph.declared, limits, context)?;
+    Some((graph.into_nodes(&topology), Some(topology)))
 }
 
 fn texts(items: Vec<Cursor>) -> Vec<String> {

@@ -12,6 +12,7 @@ use crate::cursor::{Cursor, Fields};
 use crate::model::{Artifact, CHILDREN_MAX, FanIn, Flow, SEED_FILE, Skip, Station};
 use crate::names::{RelPath, StationId};
 use crate::problem::Code;
+use crate::routing::Yield;
 use crate::work::{Form, Work};
 
 const KEYS: &[&str] = &[
@@ -40,6 +41,11 @@ const KEYS: &[&str] = &[
     "adapter",
     "image_inputs",
     "child_stagger_seconds",
+    "writes",
+    "result",
+    "max_turns",
+    "on_error",
+    "join_when",
 ];
 const PROPOSAL_KEYS: [&str; 3] = ["child_entry", "child_terminal", "resume_at"];
 /// May be listed among the inputs, and is no file.
@@ -67,6 +73,7 @@ pub(super) struct Declared<'a> {
     pub fan_in: Option<FanIn>,
     pub skip: Option<Skip>,
     pub deliver: Delivery,
+    pub yields: Yield,
 }
 
 pub(super) struct Output<'a> {
@@ -153,6 +160,7 @@ impl<'a> Declared<'a> {
             fan_in: self.fan_in.take(),
             skip: None,
             deliver: Delivery::default(),
+            yields: Yield::default(),
             ..*self
         }
     }
@@ -194,6 +202,7 @@ fn read<'a>(item: Cursor<'a>, context: &Context) -> Option<Declared<'a>> {
         stagger: stagger.unwrap_or_default(),
         fan_in: fields.get("fan_in").and_then(fan_in),
         skip: None,
+        yields: super::state::read_yield(fields, worker.as_ref().map(|worker| &worker.work), context),
         deliver: fields.get("deliver").and_then(|at| delivery(at, &files, context)).unwrap_or_default(),
         at: fields.require("id")?,
         id: id(fields.require("id")?)?,
@@ -246,8 +255,9 @@ fn makers<'a>(
     }
     let own: Vec<Artifact> = outputs.iter().map(|output| output.file.clone()).collect();
     let worker = at.and_then(|at| worker::read(at, &Post { outputs: &own, ..*post }, context));
-    // What an agent changes is its result.
-    let answers = |work: &&Work| work.agent().is_none_or(|agent| agent.read_only);
+    // What an agent changes is its result, and so is what a model writes to the state.
+    let has_other_result = ["writes", "max_turns"].iter().any(|key| fields.get(key).is_some());
+    let answers = |work: &&Work| !has_other_result && work.agent().is_none_or(|agent| agent.read_only);
     let work = worker.as_ref().map(|worker| &worker.work).filter(answers);
     let unnamed = work.and_then(Work::model).filter(|_| outputs.is_empty());
     outputs.extend(unnamed.and_then(|call| match call.form {
@@ -276,7 +286,7 @@ fn check_shape(fields: Fields, worker: Option<&Worker>, gate: Option<&Gate>, out
         && fields.get("check").is_some()
         && !only_selects(fields)
     {
-        ["outputs", "effectful"].into_iter().for_each(|key| needs(key, "a `worker`"));
+        ["outputs", "effectful", "writes", "result", "max_turns"].into_iter().for_each(|key| needs(key, "a `worker`"));
     }
     let all_read =
         worker.is_some() == fields.get("worker").is_some() && gate.is_some() == fields.get("check").is_some();

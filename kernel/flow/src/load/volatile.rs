@@ -11,7 +11,8 @@ struct Writer {
     is_shared_by_siblings: bool,
 }
 
-pub(super) fn mark(stations: &mut [Station]) {
+/// Where there are `loops`, any station may come after any other.
+pub(super) fn mark(stations: &mut [Station], loops: bool) {
     let key = |artifact: &Artifact| (artifact.in_card_dir, artifact.path.as_path().to_owned());
     // Only the last writer of each path matters.
     let mut writers: BTreeMap<(bool, PathBuf), Writer> = BTreeMap::new();
@@ -25,7 +26,9 @@ pub(super) fn mark(stations: &mut [Station]) {
         let (scope, path) = key(file);
         let above = path.ancestors().filter_map(|dir| writers.get(&(scope, dir.to_owned())));
         let beneath = writers.range(key(file)..).take_while(|(at, _)| at.0 == scope && at.1.starts_with(&path));
-        above.chain(beneath.map(|(_, writer)| writer)).any(|it| it.position >= first || it.is_shared_by_siblings)
+        above
+            .chain(beneath.map(|(_, writer)| writer))
+            .any(|it| loops || it.position >= first || it.is_shared_by_siblings)
     };
     for (position, station) in stations.iter_mut().enumerate() {
         station.inputs.iter_mut().for_each(|input| input.volatile = is_written_from(input, position));

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
-use super::{Context, agent, call, harness, output_schema, subflow};
+use super::{Context, agent, builtin, call, harness, output_schema, subflow};
 use crate::cursor::{Cursor, Fields};
 use crate::model::{Artifact, Flow, HostPath};
 use crate::names::RelPath;
@@ -15,7 +15,6 @@ use crate::work::{Command, Cwd, EnvValue, Labour, Work};
 const TIMEOUT_DEFAULT: Duration = Duration::from_secs(600);
 const COMMAND_KEYS: &[&str] =
     &["kind", "role", "command", "args", "cwd", "env", "timeout_seconds", "network_egress", "under_law", "read_only"];
-const TEMPLATE_KEYS: &[&str] = &["kind", "role", "builtin", "template", "template_file"];
 const SHELL_METACHARS: &[char] = &['|', '&', ';', '<', '>', '$', '`', '(', ')', '\n'];
 
 pub(super) struct Worker {
@@ -40,6 +39,8 @@ pub(super) struct Post<'p, 'a> {
 #[derive(Clone, Copy)]
 enum Kind {
     Deterministic,
+    Shell,
+    Builtin,
     Transform,
     Agentic,
     Harness,
@@ -50,6 +51,8 @@ pub(super) fn read(at: Cursor, post: &Post, context: &Context) -> Option<Worker>
     let fields = at.mapping()?;
     let kinds = [
         ("deterministic", Kind::Deterministic),
+        ("shell", Kind::Shell),
+        ("builtin", Kind::Builtin),
         ("transform", Kind::Transform),
         ("agentic", Kind::Agentic),
         ("harness", Kind::Harness),
@@ -58,6 +61,7 @@ pub(super) fn read(at: Cursor, post: &Post, context: &Context) -> Option<Worker>
     let has_any = |keys: &[&str]| keys.iter().any(|key| fields.get(key).is_some());
     let kind = match fields.get("kind") {
         Some(at) => at.choice(&kinds)?,
+        None if has_any(&["run"]) => Kind::Shell,
         None if has_any(&["harness"]) => Kind::Harness,
         None if !has_any(&["command"]) && has_any(&["model", "prompt", "prompt_file"]) => Kind::Transform,
         None => Kind::Deterministic,
@@ -82,11 +86,12 @@ pub(super) fn read(at: Cursor, post: &Post, context: &Context) -> Option<Worker>
             check_keys(subflow::KEYS, &[]);
             (Work::Nothing, Some(Box::new(subflow::read(fields, post, context)?)))
         }
-        (Kind::Deterministic, Some(builtin)) => {
-            check_keys(TEMPLATE_KEYS, &[]);
-            builtin.choice(&[("template", ())])?;
-            let at = fields.one_of(&["template", "template_file"])?;
-            (Work::Template(template(at, at.name == "template_file", post.shown, context)?), None)
+        (Kind::Builtin, _) | (Kind::Deterministic, Some(_)) => (builtin::read(fields, post, context)?, None),
+        (Kind::Shell, _) => {
+            let keys: Vec<&str> =
+                COMMAND_KEYS.iter().copied().filter(|key| !["command", "args"].contains(key)).collect();
+            check_keys(&[&keys[..], &["run"]].concat(), &["output_schema"]);
+            (Work::Make(Labour::Command(command(fields, post, context)?)), None)
         }
         (Kind::Deterministic, None) => {
             check_keys(COMMAND_KEYS, &["output_schema"]);
@@ -121,7 +126,7 @@ fn command(fields: Fields, post: &Post, context: &Context) -> Option<Command> {
         }
         Some(text.to_owned())
     };
-    let args: Vec<String> = fields.list("args").into_iter().filter_map(token).collect();
+    let mut args: Vec<String> = fields.list("args").into_iter().filter_map(token).collect();
     let cwd = fields.get("cwd").and_then(Cursor::text).map(Path::new).and_then(cwd);
     let env = fields.get("env").map(env).unwrap_or_default();
     let timeout = fields.get("timeout_seconds").and_then(|at| at.duration(Duration::from_secs(1)));
@@ -135,8 +140,13 @@ fn command(fields: Fields, post: &Post, context: &Context) -> Option<Command> {
     }
     let schema = fields.get("output_schema").and_then(|at| output_schema::read(at, context));
 
-    let at = fields.require("command").filter(|at| at.text().is_some())?;
-    let program = token(at)?;
+    let is_shell = fields.get("run").is_some() || fields.text("kind").as_deref() == Some("shell");
+    let at = fields.require(if is_shell { "run" } else { "command" }).filter(|at| at.text().is_some())?;
+    let mut program = token(at)?;
+    if is_shell {
+        check_is_no_template(at);
+        args = vec!["-lc".to_owned(), std::mem::replace(&mut program, "bash".to_owned())];
+    }
     allowed(at, &program, context);
     let on_disk = || context.project_root.join(&program).exists();
     if context.vendors.is_some() && program.contains(' ') && !on_disk() {
@@ -165,6 +175,17 @@ fn command(fields: Fields, post: &Post, context: &Context) -> Option<Command> {
         read_only,
         under_law,
     })
+}
+
+/// Other braces, such as Go's templates, are the script's own business.
+pub(super) fn check_is_no_template(script: Cursor) {
+    let names_data = |after: &str| {
+        ["issue.", "state.", "tracker."].iter().any(|it| after.trim_start_matches([' ', '-']).starts_with(it))
+    };
+    if script.text().is_some_and(|text| text.split("{{").skip(1).any(names_data)) {
+        let fix = "use \"$CONDUIT_ISSUE_IDENTIFIER\" and its like, or the JSON files $CONDUIT_ISSUE and $CONDUIT_STATE";
+        script.report(Code::InvalidTemplate, "a ticket's text is never put into a script, where it could run", fix);
+    }
 }
 
 pub(super) fn allowed(at: Cursor, program: &str, context: &Context) -> Option<String> {

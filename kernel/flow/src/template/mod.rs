@@ -13,8 +13,22 @@ pub use filters::{UNTRUSTED_MARK, as_text, delimited, without_delimiters};
 use tags::{Tag, tags};
 
 /// What the kernel gives every template, besides the station's files.
-const KERNELS_VARIABLES: [&str; 10] =
-    ["run", "card", "objective", "acceptance", "context", "survivors", "feedback", "rejected", "previous", "files"];
+const KERNELS_VARIABLES: [&str; 14] = [
+    "run",
+    "card",
+    "objective",
+    "acceptance",
+    "context",
+    "survivors",
+    "feedback",
+    "rejected",
+    "previous",
+    "files",
+    "state",
+    "issue",
+    "tracker",
+    "attempt",
+];
 /// Those whose values nobody outside can choose.
 const TRUSTED_VARIABLES: [&str; 3] = ["run", "forloop", "tablerowloop"];
 

@@ -1,6 +1,5 @@
 //! The Bash tool: which programs the allowlist stands for, and running one.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
@@ -10,7 +9,7 @@ use conduit_sandbox::{Exit, Job, Tier};
 use super::tools::RESULT_BYTES_MAX;
 use super::{Shift, command_line};
 use crate::station::Workshop;
-use crate::station::command::plain_job;
+use crate::station::command::{Printed, plain_job};
 use crate::visit::Setback;
 
 const SHELL: &str = "/bin/sh";
@@ -111,10 +110,9 @@ impl<'a> Programs<'a> {
             network: shift.agent.network,
             ..plain_job(&shop.site, shop.site.workspace.clone(), shop.log_title(shift.visit))
         };
-        let (log, title_bytes) = (job.log.clone(), format!("==> {}\n", job.log_title).len());
+        let printed = Printed::of(&job);
         let exit = shop.run_within(&shift.bounds, job, shift.hands)?.exit;
-        let printed = fs::read(log).unwrap_or_default();
-        let printed = abridge(shift.mask(&String::from_utf8_lossy(printed.get(title_bytes..).unwrap_or_default())));
+        let printed = abridge(shift.mask(&printed.read()));
         let ending = match exit {
             Exit::Code(0) => return Ok(Ok(printed + "[exit code 0]")),
             Exit::Code(code) => format!("exit code {code}"),

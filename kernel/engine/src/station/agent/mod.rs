@@ -119,6 +119,7 @@ impl Shift<'_> {
     }
 
     fn is_last_attempt(&self) -> bool {
-        self.station.effectful || self.visit.attempt + 1 >= self.station.attempts_max
+        let attempts_max = if self.station.effectful { 1 } else { self.station.attempts_max };
+        self.visit.attempt + 1 >= attempts_max.max(self.station.yields.turns_max)
     }
 }

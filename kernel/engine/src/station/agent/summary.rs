@@ -26,6 +26,7 @@ impl Shift<'_> {
             (shop.take_reply(reply, station, &agent.call, visit, self.checkpoint)?, Vec::new())
         } else {
             let touched = self.check_touched(since)?;
+            self.checkpoint.writes = shop.read_block(station, visit, &self.mask(last_words))?;
             self.check_outputs(since)?;
             shop.check_plan(station)?;
             let named: Vec<_> = touched.iter().take(NAMED_MAX).map(|path| path.to_string_lossy()).collect();

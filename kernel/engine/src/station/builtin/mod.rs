@@ -1,0 +1,29 @@
+//! The kernel's own workers, which alone hold the tracker's and the forge's keys.
+
+mod ticket;
+
+use conduit_flow::{Builtin, Station, Values};
+
+use super::Workshop;
+use crate::slots::Hands;
+use crate::visit::{Setback, Visit};
+
+impl Workshop {
+    pub(super) fn run_builtin(
+        &self,
+        station: &Station,
+        builtin: &Builtin,
+        visit: &Visit,
+        hands: &mut Hands,
+    ) -> Result<Values, Setback> {
+        let mut writes = match builtin {
+            Builtin::HasPlan { marker, key } => {
+                Values::from_iter([(key.clone(), self.has_plan(marker, visit, hands)?.into())])
+            }
+            Builtin::RecordValidation(validation) => self.record_validation(validation, visit, hands),
+        };
+        // It may have more to say than the station has asked for.
+        writes.retain(|key, _| station.yields.writes.contains(key));
+        self.checked(station, visit, writes)
+    }
+}

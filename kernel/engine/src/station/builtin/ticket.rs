@@ -1,0 +1,32 @@
+//! The builtins that ask the tracker something, or tell it.
+
+use conduit_flow::{Validation, Values, as_text};
+use serde_json::Value;
+
+use crate::slots::Hands;
+use crate::station::Workshop;
+use crate::visit::{News, Setback, Visit};
+
+impl Workshop {
+    /// False if the tracker cannot say: to plan twice costs less than not to plan.
+    pub(super) fn has_plan(&self, marker: &str, visit: &Visit, hands: &mut Hands) -> Result<bool, Setback> {
+        match self.ask_tracker(visit, hands, |client, id| client.comments(id))? {
+            Ok(comments) => Ok(comments.iter().any(|text| text.trim_start().starts_with(marker))),
+            Err(why) => {
+                hands.tell(visit, News::Note("tracker_failed", why));
+                Ok(false)
+            }
+        }
+    }
+
+    pub(super) fn record_validation(&self, validation: &Validation, visit: &Visit, hands: &Hands) -> Values {
+        let value = |key: &String| visit.walk.as_ref().and_then(|walk| walk.state.get(key));
+        let verdict = if value(&validation.passed_key) == Some(&Value::Bool(true)) { "PASSED" } else { "FAILED" };
+        let command = validation.command.as_ref().map(|command| format!("Command: {command}"));
+        let summary = validation.summary_key.as_ref().and_then(value).filter(|it| !it.is_null()).map(as_text);
+        let parts = [Some(format!("Validation ({}): {verdict}", validation.name)), command, summary];
+        let text = parts.into_iter().flatten().filter(|part| !part.trim().is_empty()).collect::<Vec<_>>().join("\n\n");
+        hands.tell(visit, News::Comment(visit.idempotency_key.clone(), text));
+        validation.key.iter().map(|key| (key.clone(), visit.ticket().is_some().into())).collect()
+    }
+}

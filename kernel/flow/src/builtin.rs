@@ -1,0 +1,44 @@
+//! Steps that need the tracker or the forge, which no command or agent is given the keys to.
+
+use serde::Serialize;
+
+#[derive(Clone, Debug, Serialize)]
+pub enum Builtin {
+    /// Whether any comment on the ticket starts with `marker`.
+    HasPlan { marker: String, key: String },
+    /// Says on the ticket what a check has found.
+    RecordValidation(Validation),
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Validation {
+    pub name: String,
+    pub command: Option<String>,
+    pub passed_key: String,
+    pub summary_key: Option<String>,
+    /// For whether it was recorded.
+    pub key: Option<String>,
+}
+
+impl Builtin {
+    /// The keys of the state that it writes.
+    pub fn writes(&self) -> Vec<String> {
+        match self {
+            Builtin::HasPlan { key, .. } => vec![key.clone()],
+            Builtin::RecordValidation(validation) => validation.key.iter().cloned().collect(),
+        }
+    }
+
+    pub fn name(&self) -> &'static str {
+        match self {
+            Builtin::HasPlan { .. } => "has_plan",
+            Builtin::RecordValidation(_) => "record_validation",
+        }
+    }
+
+    pub fn edits_workspace(&self) -> bool {
+        match self {
+            Builtin::HasPlan { .. } | Builtin::RecordValidation(_) => false,
+        }
+    }
+}
