@@ -19,6 +19,7 @@ mod email;
 mod events;
 mod fan_out;
 mod gates;
+mod graphs;
 mod harness_profiles;
 mod harnesses;
 mod law;

@@ -66,7 +66,8 @@ fn place(station: &str, card: &CardId) -> String {
 fn line(entry: &Entry, is_crowded: bool) -> Option<String> {
     let (station, card) = entry.station.as_ref().zip(entry.card.as_ref())?;
     let detail = match entry.kind.as_str() {
-        "started" | "model_call" | "tool_call" | "tool_failed" | "touched" | "paused" | "tagged" | "awaits_market" => {
+        "started" | "state_written" | "model_call" | "tool_call" | "tool_failed" | "touched" | "paused" | "tagged"
+        | "awaits_market" => {
             return None;
         }
         "passed" | "reused" | "skipped" if is_crowded && !card.is_entry() => return None,

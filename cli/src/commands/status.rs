@@ -74,6 +74,14 @@ fn show(out: &mut Out, Detail { summary: run, cards, asks, messages }: Detail) -
         ("state", Some(state(&run))),
         ("reason", run.reason.as_ref().map(|reason| reason.replace('\n', "\n           "))),
         ("passes", Some(run.passes.to_string())),
+        (
+            "values",
+            cards
+                .iter()
+                .rev()
+                .find(|card| card.id.is_entry())
+                .and_then(|card| Some(serde_json::json!(card.state.as_ref()?).to_string())),
+        ),
         ("spent", (run.spend.calls > 0).then(|| describe_spend(&run.spend))),
         ("workspace", run.workspace.as_ref().map(|path| path.display().to_string())),
     ];

@@ -56,6 +56,9 @@ pub struct CardView {
     pub release_at: Option<Millis>,
     pub reason: Option<String>,
     pub findings: Vec<String>,
+    /// In a flow that has any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub state: Option<conduit_flow::Values>,
 }
 
 #[derive(Serialize)]
@@ -118,6 +121,7 @@ pub fn detail(tx: &Tx, run: &Run, summary: Summary) -> Result<Detail, StoreError
             State::Working if summary.pid.is_none() => "interrupted".to_owned(),
             status => status.to_string(),
         },
+        state: card.walk.map(|walk| walk.state).filter(|state| !state.is_empty()),
         id: card.id,
         station: card.station,
         attempt: card.attempt,

@@ -1,4 +1,4 @@
-//! A flow as people read it: an outline, or a Mermaid diagram.
+//! A flow as people read it.
 
 use std::fmt::{self, Display, Formatter};
 
@@ -7,12 +7,13 @@ use crate::binding::{Binding, Entry, OnNewEvent};
 use crate::cadence::Missed;
 use crate::conversation::Trigger;
 use crate::harness::Profile;
-use crate::model::{Artifact, Edge, FanIn, Flow, Station, Target, VisitResult, WorkspaceMode};
+pub use crate::mermaid::Mermaid;
+use crate::model::{Artifact, Edge, FanIn, Flow, Station, VisitResult, WorkspaceMode};
 use crate::names::StationId;
+use crate::routing::{Route, Routing, START};
 use crate::work::{Command, Cwd, Form, Labour, ModelCall, Work};
 
 pub struct Outline<'a>(pub &'a Flow);
-pub struct Mermaid<'a>(pub &'a Flow);
 
 fn joined<T: Display>(items: impl IntoIterator<Item = T>, separator: &str) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
@@ -23,7 +24,27 @@ fn row(f: &mut Formatter, label: &str, value: impl Display) -> fmt::Result {
     if value.is_empty() { Ok(()) } else { writeln!(f, "  {label:<12} {value}") }
 }
 
-fn edge_label(edge: &Edge) -> String {
+pub(crate) fn route_label(route: &Route) -> String {
+    let parts = [
+        route.on_error.then(|| "on error".to_owned()),
+        route.when.as_ref().map(|when| format!("if {}", when.text)),
+        route.traversals_max.map(|max| format!("({max} times at most)")),
+        route.ticket_state.as_ref().map(|state| format!("moving the ticket to {state}")),
+    ];
+    joined(parts.into_iter().flatten(), " ")
+}
+
+fn outline_routing(f: &mut Formatter, routing: &Routing, flow: &Flow) -> fmt::Result {
+    writeln!(f, "\nedges, from {}", flow.start())?;
+    for id in START.parse().iter().chain(flow.stations.iter().map(|station| &station.id)) {
+        for route in routing.nodes.get(id).iter().flat_map(|node| &node.routes) {
+            row(f, id.as_str(), format!("→ {} {}", route.to, route_label(route)).trim_end())?;
+        }
+    }
+    row(f, "visits", joined(routing.visits_max.map(|max| format!("{max} at most")), ""))
+}
+
+pub(crate) fn edge_label(edge: &Edge) -> String {
     match edge.traversals_max {
         Some(max) => format!("{}, up to {max}×", edge.on),
         None => edge.on.to_string(),
@@ -57,6 +78,7 @@ impl Display for Outline<'_> {
         row(f, "needs", flow.prerequisites.join(", "))?;
         flow.ingress.iter().try_for_each(|binding| outline_binding(f, binding))?;
         flow.stations.iter().try_for_each(|station| outline_station(f, station))?;
+        flow.routing.iter().try_for_each(|routing| outline_routing(f, routing, flow))?;
         for egress in &flow.egress {
             writeln!(
                 f,
@@ -75,7 +97,7 @@ impl Display for Outline<'_> {
     }
 }
 
-fn entry_label(binding: &Binding) -> String {
+pub(crate) fn entry_label(binding: &Binding) -> String {
     let chat = match &binding.entry {
         Entry::Chat(chat) => chat,
         Entry::Webhook { route, .. } => return route.clone(),
@@ -244,6 +266,7 @@ fn outline_station(f: &mut Formatter, station: &Station) -> fmt::Result {
     row(f, "joins", joined(join, ""))?;
     row(f, "reads", paths(&station.inputs))?;
     row(f, "writes", paths(&station.outputs))?;
+    row(f, "state", joined(&station.yields.writes, ", "))?;
     row(f, "posts", paths(station.deliver.message.as_slice()))?;
     row(f, "uploads", paths(&station.deliver.files))?;
     row(f, "children at", joined(station.fan_out.as_ref().map(|fan_out| &fan_out.child_entry), ""))?;
@@ -252,45 +275,4 @@ fn outline_station(f: &mut Formatter, station: &Station) -> fmt::Result {
     routes.extend(station.route(VisitResult::Failed, 0).is_none().then(|| "failed → held".to_owned()));
     row(f, "then", routes.join("; "))?;
     row(f, "or back to", joined(station.returns.iter().skip(1), ", "))
-}
-
-/// Mermaid reads `#<code>;` as that character, which keeps a name from being taken for syntax or markup.
-fn label(text: &str) -> String {
-    let plain = |c: char| c.is_alphanumeric() || " -_./:,×".contains(c);
-    text.chars().map(|c| if plain(c) { c.to_string() } else { format!("#{};", u32::from(c)) }).collect()
-}
-
-impl Display for Mermaid<'_> {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let flow = self.0;
-        let node = |target: &Target| match target.station() {
-            Some(id) => format!("s{}", flow.positions[id]),
-            None => format!("{0}([{0}])", target.as_str()),
-        };
-        writeln!(f, "flowchart TD")?;
-        for (index, binding) in flow.ingress.iter().enumerate() {
-            writeln!(f, "    in{index}[/\"{}\"/] --> s0", label(&entry_label(binding)))?;
-        }
-        for (index, station) in flow.stations.iter().enumerate() {
-            let (open, close) = match station.work {
-                _ if station.work.judges() => ("{", "}"),
-                _ if station.effectful => ("[[", "]]"),
-                _ => ("[", "]"),
-            };
-            writeln!(f, "    s{index}{open}\"{}\"{close}", label(station.id.as_str()))?;
-            if let Some(fan_out) = &station.fan_out {
-                writeln!(f, "    s{index} ==>|children| s{}", flow.positions[&fan_out.child_entry])?;
-            }
-            for edge in &station.edges {
-                match edge.on {
-                    VisitResult::Passed => writeln!(f, "    s{index} --> {}", node(&edge.to))?,
-                    VisitResult::Rejected => {
-                        writeln!(f, "    s{index} -.->|\"{}\"| {}", edge_label(edge), node(&edge.to))?
-                    }
-                    VisitResult::Failed => {}
-                }
-            }
-        }
-        Ok(())
-    }
 }

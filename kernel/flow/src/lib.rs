@@ -14,6 +14,7 @@ mod harness;
 pub mod json;
 mod load;
 mod manifest;
+mod mermaid;
 mod model;
 mod money;
 mod names;

@@ -141,6 +141,10 @@ pub(super) fn node(station: &Declared) -> Node {
     if [START, END].contains(&station.id.as_str()) {
         station.at.report(Code::InvalidValue, format!("no station may be named `{}`", station.id), "rename it");
     }
+    options(fields)
+}
+
+pub(super) fn options(fields: Fields) -> Node {
     let joins = [JoinWhen::AllSuccess, JoinWhen::OneSuccess, JoinWhen::AllDone].map(|it| (it.to_string(), it));
     let joins = joins.each_ref().map(|(name, it)| (name.as_str(), *it));
     let continues = fields.get("on_error").and_then(|at| at.choice(&[("continue", true), ("fail", false)]));

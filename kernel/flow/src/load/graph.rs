@@ -89,7 +89,8 @@ impl<'a> Graph<'a> {
         let links: Vec<Links> = (0..count).map(links).collect();
         let mut nodes: Vec<Vec<Station>> = self.declared.into_iter().zip(links).map(|(it, to)| lower(it, to)).collect();
         nodes[..=first].rotate_right(1);
-        for stages in &mut nodes {
+        // One that did not read has none.
+        for stages in nodes.iter_mut().filter(|stages| !stages.is_empty()) {
             let failed = Target::Routes { node: stages[0].id.clone(), has_failed: true };
             stages.iter_mut().for_each(|stage| stage.redirect(&Target::Scrap, &failed));
         }

@@ -248,6 +248,7 @@ fn lay_out(
     let (loops, visits) = (defaults.get("max_loop_iterations"), budgets::visits_max(top));
     let graph = graph::Graph::new(declared, top.get("terminal_lanes"));
     if top.get("edges").is_none() {
+        graph.declared.iter().for_each(|station| _ = edges::options(station.fields));
         let of_nodes = graph.declared.iter().flat_map(|it| [it.fields.get("on_error"), it.fields.get("join_when")]);
         for at in [top.get("entry"), loops, visits].into_iter().chain(of_nodes).flatten() {
             at.report(Code::ConflictingKeys, format!("`{}` needs `edges`", at.name), "add those, or remove the key");
