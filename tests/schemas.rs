@@ -17,7 +17,7 @@ fn seeds(key: &str) -> Vec<Value> {
         "stations" => vec![json!({"id": "a", "worker": {"model": "m"}})],
         "check" => vec![json!({"critic": {"model": "m"}}), json!({"candidates_from": "a.json"})],
         "ingress" => {
-            vec![json!({"route": "/h", "auth": {"type": "github", "secret_env": "S"}})]
+            vec![json!({"route": "/h", "auth": {"type": "github", "secret_env": "S"}}), json!({"type": "tracker"})]
         }
         _ => vec![json!({})],
     }
@@ -116,10 +116,14 @@ impl Comparison {
         self.note(&places[0], properties.keys().cloned().collect(), &offered);
 
         // Of one place's variants that take the same keys, the first stands for all.
-        let kinds = offered.iter().enumerate().map(|(index, keys)| (index * places.len() / variants.len(), keys));
+        let tracker = |Place(file, at): &Place| {
+            file.pointer(at).filter(|it| it["type"] == "tracker").map(|it| it["kind"].to_string())
+        };
+        let kind = |(index, keys)| (index * places.len() / variants.len(), keys, tracker(&variants[index]));
+        let kinds = offered.iter().enumerate().map(kind);
         let distinct: BTreeMap<_, _> = kinds.zip(&variants).rev().collect();
         for (name, shape) in properties {
-            let taking = distinct.iter().filter(|((_, keys), _)| keys.contains(name));
+            let taking = distinct.iter().filter(|((_, keys, _), _)| keys.contains(name));
             self.compare(name, shape, &taking.map(|(_, variant)| variant.under(name)).collect::<Vec<_>>());
         }
     }

@@ -13,6 +13,7 @@ pub const VENDORS: Vendors = Vendors {
     check_address,
     model_protocols: models::PROTOCOLS,
     harnesses: agents::KINDS,
+    trackers: &[],
     formats: formats::FORMATS,
 };
 

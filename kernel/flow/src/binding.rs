@@ -209,7 +209,8 @@ impl Binding {
     /// Every variable that may hold one of its secrets.
     pub fn secret_variables(&self) -> Vec<&str> {
         let token = self.recovery().map(|recovery| recovery.token_env.as_str());
-        self.secret.iter().flat_map(SecretVariables::names).chain(token).collect()
+        let of_tracker = self.tracker().into_iter().flat_map(|tracker| &tracker.access.secrets).map(String::as_str);
+        self.secret.iter().flat_map(SecretVariables::names).chain(token).chain(of_tracker).collect()
     }
 
     /// Those of them that have to be set.

@@ -189,10 +189,6 @@ impl<'a> Cursor<'a> {
         self.mapping().inspect(|fields| fields.check_keys(known, reserved))
     }
 
-    pub fn unsupported<T>(self, what: impl Display) -> Option<T> {
-        self.fail(Code::Unsupported, format!("this version of Conduit does not support {what}"), "remove it")
-    }
-
     fn under(self, entry: &'a Entry) -> Cursor<'a> {
         Cursor { node: &entry.node, name: &entry.key, ..self }
     }

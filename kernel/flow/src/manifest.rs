@@ -1,5 +1,6 @@
 //! `conduit.yaml`: the flows that one listener serves, and what they share.
 
+use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -10,12 +11,15 @@ use crate::problem::{Code, Rejected};
 use crate::providers::ModelSettings;
 use crate::retention::Retention;
 use crate::source::read_text;
+use crate::tracker::Gates;
 
 #[derive(Debug, Default)]
 pub struct Manifest {
     /// Absolute; `None` if there is no such file.
     pub path: Option<PathBuf>,
     pub flows: Vec<(FlowName, PathBuf)>,
+    /// They replace the gates of these flows' trackers.
+    pub gates: BTreeMap<FlowName, Gates>,
     pub global_alert_channel: Option<String>,
     pub max_concurrent_runs: Option<u32>,
     pub retention: Retention,
@@ -37,7 +41,13 @@ impl Manifest {
             let known =
                 ["flows", "global_alert_channel", "max_concurrent_runs", "providers", "prices", "budgets", "retention"];
             let top = root.fields(&known, &["forge"])?;
+            let mut gates = BTreeMap::new();
             let flow = |entry: Cursor| match entry.name.parse::<FlowName>() {
+                Ok(name) if entry.is_map() => {
+                    let fields = entry.fields(&["path", "assignee", "labels"], &[])?;
+                    gates.insert(name.clone(), Gates::read(fields, "labels"));
+                    Some((name, dir.join(fields.require("path")?.text()?)))
+                }
                 Ok(name) => Some((name, dir.join(entry.text()?))),
                 Err(error) => entry.fail(Code::InvalidValue, "the flow's name is not valid", error.to_string()),
             };
@@ -46,6 +56,7 @@ impl Manifest {
                 global_alert_channel: top.get("global_alert_channel").and_then(Cursor::text).map(str::to_owned),
                 max_concurrent_runs: top.get("max_concurrent_runs").and_then(Cursor::count),
                 flows: top.get("flows").into_iter().flat_map(Cursor::entries).filter_map(flow).collect(),
+                gates,
                 retention: Retention::read(top),
                 models: ModelSettings::read(top, vendors.model_protocols),
             })

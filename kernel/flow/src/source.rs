@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use crate::harness::Vetted;
 use crate::names::{RelPath, sha256_hex};
 use crate::providers::ModelSettings;
+use crate::tracker::VettedTracker;
 
 pub(crate) const FILE_BYTES_MAX: u64 = 1 << 20;
 
@@ -25,6 +26,7 @@ pub struct Source {
     pub formats: BTreeMap<String, String>,
     /// What the providers made of its agent profiles.
     pub harnesses: BTreeMap<String, Vetted>,
+    pub tracker: Option<VettedTracker>,
     /// The manifest that `models` came from, if there was one.
     pub manifest: Option<PathBuf>,
     /// Empty for a flow that calls no model.

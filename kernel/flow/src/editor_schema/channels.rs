@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::profile::with_keys;
 use super::shapes::{choice, count, either, flag, list, map, number, object, text};
 use crate::load::Vendors;
 
@@ -33,8 +34,15 @@ pub fn ingress(vendors: Vendors) -> Value {
         ("header", list(text()), "A header, or alternatives"),
         ("json_path", list(text()), "A path into the body, or alternatives"),
     ]);
+    let provider = vendors.trackers.iter().fold(object([]), |provider, kind| with_keys(provider, kind.keys));
+    let wake = object([
+        ("route", text(), "The URL's path"),
+        ("secret_env", text(), "The name of the secret that the tracker signs with"),
+        ("shared_secret", text(), "`env:NAME`, in place of `secret_env`"),
+        ("signing_secret", text(), "`env:NAME`, in place of `secret_env`"),
+    ]);
     object([
-        ("type", choice(&["webhook", "slack", "schedule", "file", "cli"]), "The kind of source"),
+        ("type", choice(&["webhook", "slack", "schedule", "file", "tracker", "cli"]), "The kind of source"),
         ("auth", auth, "How a delivery is verified"),
         ("event_id", event_id, "What tells a new event from a repeated one"),
         ("when", list(condition()), "Conditions that must all hold"),
@@ -62,6 +70,22 @@ pub fn ingress(vendors: Vendors) -> Value {
         ("allow_users", list(text()), "Slack: the member ids that may start a run"),
         ("allow_external", flag(), "Slack: let in people from other workspaces"),
         ("require_files", list(text()), "Slack: `true`, or the kinds of file that a message must bring"),
+        ("kind", choice(&Vec::from_iter(vendors.trackers.iter().map(|kind| kind.name))), "Tracker: which one"),
+        ("provider", provider, "Tracker: where it is, and the secret that opens it"),
+        ("active_states", list(text()), "Tracker: tickets in these states are worked on"),
+        ("terminal_states", list(text()), "Tracker: tickets in these states are finished"),
+        ("blocker_guard_states", list(text()), "Tracker: in these, a ticket waits for its blockers"),
+        ("other_states", list(text()), "Tracker: more states that tickets are moved to"),
+        ("required_labels", list(text()), "Tracker: a ticket needs all of these"),
+        ("assignee", text(), "Tracker: `me`, somebody's name, or `any`"),
+        ("failure_status", text(), "Tracker: where a ticket goes when it is given up"),
+        ("tracker_writes", choice(&["agent", "conductor"]), "Tracker: who makes the moves that edges name"),
+        ("interval_seconds", number(), "Tracker: between polls"),
+        ("max_attempts", count(), "Tracker: failed passes before a ticket is given up"),
+        ("max_retry_backoff_seconds", number(), "Tracker: the longest wait after a failed pass"),
+        ("max_concurrent_agents", count(), "Tracker: tickets worked on at once"),
+        ("max_concurrent_agents_by_state", map(count()), "Tracker: the same, for each state"),
+        ("wake", wake, "Tracker: a webhook of its own that starts a poll at once"),
     ])
 }
 

@@ -12,7 +12,7 @@ mod station;
 use serde_json::{Value, json};
 
 use crate::load::Vendors;
-use shapes::{choice, count, flag, list, map, number, object, text};
+use shapes::{choice, count, either, flag, list, map, number, object, text};
 
 pub fn flow(vendors: Vendors) -> Value {
     let channels = object([
@@ -59,8 +59,13 @@ pub fn manifest(vendors: Vendors) -> Value {
         ("cache_write", number(), "Dollars for a million tokens written to the cache"),
         ("image", number(), "Dollars for one image"),
     ]);
+    let served = object([
+        ("path", text(), "The flow's file or directory"),
+        ("assignee", text(), "In place of its tracker's `assignee`"),
+        ("labels", list(text()), "In place of its tracker's `required_labels`"),
+    ]);
     let top = object([
-        ("flows", map(text()), "The path of each flow, by the name that it is served under"),
+        ("flows", map(either(text(), served)), "The path of each flow, by the name that it is served under"),
         ("global_alert_channel", text(), "For the alerts of flows that name no channel"),
         ("max_concurrent_runs", count(), "Runs at once, over all flows"),
         ("providers", map(provider), "Where models are served, by name"),

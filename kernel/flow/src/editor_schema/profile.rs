@@ -26,7 +26,7 @@ pub fn profile(vendors: Vendors) -> Value {
     profile
 }
 
-fn with_keys(mut mapping: Value, keys: &[Key]) -> Value {
+pub fn with_keys(mut mapping: Value, keys: &[Key]) -> Value {
     for Key(name, shape, description) in keys {
         mapping["properties"][name] = match shape {
             Shape::Text => text(),

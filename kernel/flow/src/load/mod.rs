@@ -44,6 +44,7 @@ use crate::names::RelPath;
 use crate::problem::{Code, Rejected};
 use crate::providers::{ModelSettings, Protocol};
 use crate::source::{self, Source};
+use crate::tracker::TrackerKind;
 use crate::work::{Cwd, Work};
 use check::CapPolicy;
 use context::Context;
@@ -62,6 +63,7 @@ pub struct Vendors {
     pub check_address: fn(&Address) -> Result<(), String>,
     pub model_protocols: &'static [Protocol],
     pub harnesses: &'static [HarnessKind],
+    pub trackers: &'static [TrackerKind],
     /// Each with the extension of its files.
     pub formats: &'static [(&'static str, &'static str)],
 }
@@ -165,7 +167,8 @@ fn flow(root: Cursor, mut context: Context) -> Option<Flow> {
     let stated = budgets::read(top, context.depth > 0);
     adopt_settings(&mut context, defaults, security, &stated);
 
-    let ingress: Vec<Binding> =
+    let trackers = Vec::from_iter(channels.list("ingress").into_iter().filter(ingress::tracker::is_declared));
+    let mut ingress: Vec<Binding> =
         channels.list("ingress").into_iter().filter_map(|at| ingress::binding(at, &context)).collect();
     let is_chat = |at: &Cursor| {
         at.is_map() && at.mapping().and_then(|fields| fields.get("type")?.text()) == Some(ingress::CHAT_KIND)
@@ -176,7 +179,7 @@ fn flow(root: Cursor, mut context: Context) -> Option<Flow> {
         let takes = |purpose| egress.iter().any(|egress| egress.uses.contains(&purpose));
         (context.can_deliver, context.can_ask) = (takes(Purpose::Delivery), takes(Purpose::Hitl));
         context.project_root = project_root(top, &context);
-        context.has_tracker = ingress.iter().any(|binding| binding.tracker().is_some());
+        context.has_tracker = !trackers.is_empty();
     }
     context.profiles.extend(profiles::read(top, &context));
     context.state = state::table(top.get("state")).into();
@@ -188,6 +191,8 @@ fn flow(root: Cursor, mut context: Context) -> Option<Flow> {
     if let Some((at, stations)) = channels.get("egress").zip(stations.as_ref()).filter(|_| context.depth == 0) {
         egress::check_threads(at, &egress, stations);
     }
+    let graph = (stations.as_deref().unwrap_or_default(), routing.as_ref());
+    ingress::tracker::complete(&trackers, &mut ingress, graph, &context);
 
     let modes = [("per_run", WorkspaceMode::Linked), ("git", WorkspaceMode::Git), ("shared", WorkspaceMode::InPlace)];
     let workspace = defaults.get("workspace").and_then(|at| at.choice(&modes)).unwrap_or(WorkspaceMode::Linked);

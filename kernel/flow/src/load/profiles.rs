@@ -96,7 +96,7 @@ impl Context<'_> {
     }
 }
 
-fn names(keys: &[Key]) -> Vec<&'static str> {
+pub(super) fn names(keys: &[Key]) -> Vec<&'static str> {
     keys.iter().map(|key| key.0).collect()
 }
 
@@ -104,14 +104,16 @@ fn vet(kind: &HarnessKind, fields: Fields) -> Option<Vetted> {
     let settings = settings(fields, kind.keys)?;
     match (kind.vet)(&settings) {
         Ok(traits) => Some(Vetted { provider: kind.name.to_owned(), settings, traits }),
-        Err(Objection { at, problem, fix }) => {
-            let at = at.iter().fold(fields.at, |at, key| at.mapping().and_then(|it| it.get(key)).unwrap_or(at));
-            at.fail(Code::InvalidValue, problem, fix)
-        }
+        Err(objection) => object(fields, objection),
     }
 }
 
-fn settings(fields: Fields, keys: &[Key]) -> Option<Map<String, Value>> {
+pub(super) fn object<T>(fields: Fields, Objection { at, problem, fix }: Objection) -> Option<T> {
+    let at = at.iter().fold(fields.at, |at, key| at.mapping().and_then(|it| it.get(key)).unwrap_or(at));
+    at.fail(Code::InvalidValue, problem, fix)
+}
+
+pub(super) fn settings(fields: Fields, keys: &[Key]) -> Option<Map<String, Value>> {
     let read = |at: Cursor, shape: &Shape| match shape {
         Shape::Text => at.text().map(Value::from),
         Shape::Texts => at.items().into_iter().map(Cursor::verbatim).collect(),

@@ -1,6 +1,7 @@
 //! `channels.ingress`.
 
 mod sources;
+pub(crate) mod tracker;
 
 use std::time::Duration;
 
@@ -30,10 +31,11 @@ const STAMPED_FIELDS: &[&str] = &["run_key", "pass", "events", "events_truncated
 /// `None` also for `type: cli`, which binds nothing.
 pub(super) fn binding(at: Cursor, context: &Context) -> Option<Binding> {
     let fields = at.mapping()?;
-    let kind = fields.require("type").and_then(|kind| match kind.text()? {
-        name @ "tracker" => kind.unsupported(format_args!("`{name}` ingress")),
-        _ => kind.choice(&["webhook", CHAT_KIND, "schedule", "file", "cli"].map(|name| (name, name))),
-    })?;
+    let kinds = ["webhook", CHAT_KIND, "schedule", "file", tracker::KIND, "cli"];
+    let kind = fields.require("type")?.choice(&kinds.map(|name| (name, name)))?;
+    if kind == tracker::KIND {
+        return tracker::binding(fields, context);
+    }
     if kind == "cli" {
         fields.check_keys(&["type"], &[]);
         return None;
