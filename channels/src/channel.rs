@@ -57,6 +57,10 @@ impl Channels {
         if self.slack.is_none() && (Self::needs_slack(flow) || alert_channel.is_some_and(Address::is_chat)) {
             return Some(Lack::unset(slack::TOKEN_VARIABLE));
         }
+        let mut of_tracker = flow.tracker().into_iter().flat_map(|tracker| &tracker.access.secrets);
+        if let Some(name) = of_tracker.find(|name| self.environment.secret(name).is_none()) {
+            return Some(Lack::unset(name));
+        }
         let mut addresses = flow.egress.iter().map(|egress| &egress.address).chain(alert_channel);
         addresses.find_map(|to| Route::new(to, to.endpoint.as_ref()?, &self.environment).err())
     }

@@ -37,7 +37,11 @@ impl Courier {
         let is_halted = Arc::<AtomicBool>::default();
         let halted = Arc::clone(&is_halted);
         let thread = std::thread::spawn(move || match Store::open(&home) {
-            Ok(store) => serve(Sender { store, run, on_due: Box::new(on_due), is_halted: halted }, &channels, &heard),
+            Ok(store) => serve(
+                Sender { store, run, on_due: Box::new(on_due), is_halted: halted, desks: Vec::new() },
+                &channels,
+                &heard,
+            ),
             Err(error) => complain(error),
         });
         Self { words, thread, is_halted }

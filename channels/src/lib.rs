@@ -2,11 +2,13 @@
 
 mod channel;
 mod courier;
+mod errand;
 mod notice;
 mod one_way;
 mod pace;
 mod route;
 mod sender;
+mod ticket;
 mod upload;
 
 pub use channel::{Channels, EGRESS_KINDS, Mode, fetcher, printable};

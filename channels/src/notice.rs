@@ -15,7 +15,7 @@ pub(crate) fn of_message(tx: &Tx, message: &Message) -> Result<Notice, StoreErro
     let kind = match (message.purpose, &ask) {
         (Purpose::Status, Some(_)) => Kind::AskClosed,
         (_, Some(_)) => Kind::AskOpened,
-        (Purpose::Status, None) => Kind::Status,
+        (Purpose::Status | Purpose::Errand, None) => Kind::Status,
         (Purpose::Alerts, None) => Kind::Alert,
         (Purpose::Delivery, None) => Kind::Delivery,
         (Purpose::Hitl, None) => Kind::AskAttachment,

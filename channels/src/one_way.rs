@@ -16,13 +16,13 @@ use crate::route::Route;
 use crate::sender::{BACKOFF_FIRST_MS, FOLLOWS_A_FAILURE, SETBACKS_MAX, SETTLING_MS, Sender, YIELD_MS, backoff};
 
 /// A claim that has not been renewed for this long has lost its sender.
-const CLAIM: Duration = Duration::from_secs(10);
+pub(crate) const CLAIM: Duration = Duration::from_secs(10);
 /// How long a receiver is left alone after it has answered 410.
 const GONE_MS: Millis = 3_600_000;
 /// After a try that failed slowly, its channel rests this many times as long, so that the others get their turns.
-const REST_FACTOR: Millis = 3;
+pub(crate) const REST_FACTOR: Millis = 3;
 
-enum Hitch {
+pub(crate) enum Hitch {
     Send(SendError),
     Store(StoreError),
     /// It is another sender's now, or has been put off or dropped.
@@ -100,7 +100,11 @@ impl Sender {
         Ok(sent?)
     }
 
-    fn while_claimed<T: Send>(&mut self, message: &mut Message, work: impl FnOnce() -> T + Send) -> Result<T, Hitch> {
+    pub(crate) fn while_claimed<T: Send>(
+        &mut self,
+        message: &mut Message,
+        work: impl FnOnce() -> T + Send,
+    ) -> Result<T, Hitch> {
         let (done, result) = mpsc::channel();
         std::thread::scope(|scope| {
             scope.spawn(move || _ = done.send(work()));

@@ -5,7 +5,7 @@ use conduit_flow::Transport;
 
 pub(crate) fn one_way_bucket(transport: &Transport, target: &str) -> Bucket {
     match transport {
-        Transport::Webhook { .. } => Bucket::new(&format!("webhook/{target}"), 6_000, 100),
+        Transport::Webhook { .. } | Transport::Api(_) => Bucket::new(&format!("webhook/{target}"), 6_000, 100),
         Transport::Email { .. } => Bucket::new(&format!("email/{target}"), 60, 10),
     }
 }

@@ -89,6 +89,7 @@ impl Route {
                 let parties = Parties::parse(from, &to.target).map_err(Lack::faulty("the flow is wrong:"))?;
                 Route::Email(Mailer { server, parties, timeout })
             }
+            Transport::Api(_) => return Err(Lack::faulty(&to.kind)("takes only errands".to_owned())),
         })
     }
 

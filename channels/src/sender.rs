@@ -9,12 +9,13 @@ use conduit_engine::Bucket;
 use conduit_engine::asks::start_clock;
 use conduit_engine::control::message_given_up;
 use conduit_engine::{EngineError, LOG_CHANNEL};
-use conduit_flow::Purpose;
+use conduit_flow::{Api, Purpose, Transport};
 use conduit_store::{
     Message, Millis, Placement, Posted, Progress, RunId, SendState, Store, StoreError, Tx, millis, now, time_until,
 };
 
 use crate::channel::{Channels, Mode, name_fact};
+use crate::errand::Desk;
 use crate::pace::Call;
 
 /// How long after a call's deadline its post may still turn up.
@@ -36,6 +37,7 @@ pub(crate) struct Sender {
     pub run: Option<RunId>,
     /// Called when a run has become due.
     pub on_due: Box<dyn Fn() + Send>,
+    pub desks: Vec<(Api, Box<dyn Desk>)>,
 }
 
 /// Why a step did not happen.
@@ -97,7 +99,10 @@ impl Sender {
             return Ok(());
         }
         if let Some(endpoint) = message.to.endpoint.clone() {
-            return self.send_one_way(channels, &endpoint, message);
+            return match &endpoint.transport {
+                Transport::Api(api) => self.run_errand(channels, api, message),
+                _ => self.send_one_way(channels, &endpoint, message),
+            };
         }
         let call = match (&message.posted, message.state, &message.body.file) {
             (Some(_), ..) => Call::Edit,

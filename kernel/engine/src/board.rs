@@ -36,8 +36,8 @@ pub(crate) struct Board {
 }
 
 pub(crate) struct Transition {
-    pub ticket: String,
-    pub state: String,
+    pub from: String,
+    pub to: String,
 }
 
 /// The card as a count of those done and those scrapped.

@@ -240,7 +240,7 @@ pub fn message_given_up(tx: &Tx, message: &Message, now: Millis) -> Result<bool>
     let mut run = tx.run_get(message.pass.run)?;
     let is_latest = run.passes == message.pass.number;
     match message.purpose {
-        Purpose::Status | Purpose::Alerts => {}
+        Purpose::Status | Purpose::Alerts | Purpose::Errand => {}
         _ if message.posted.is_some() => {}
         Purpose::Delivery if is_latest && run.outcome == Some(Outcome::Complete) => {
             run.pass_open = true;

@@ -45,7 +45,7 @@ mod site;
 mod slots;
 mod station;
 mod survivors;
-mod ticketing;
+pub mod ticketing;
 pub mod tracker;
 mod verify;
 mod visit;

@@ -147,7 +147,7 @@ impl Pass {
         let end = self.plan(tx, now, &mut step)?;
         self.moved |= self.board.save(tx)?;
         for transition in std::mem::take(&mut self.board.transitions) {
-            step.announced |= self.move_ticket(tx, &transition, now)?;
+            step.announced |= self.move_ticket(tx, transition, now)?;
         }
 
         self.run.pass_open = !end.as_ref().and_then(|parting| parting.outcome).is_some_and(Outcome::concludes);

@@ -427,15 +427,26 @@ pub enum Transport {
     Webhook { url_env: Option<String>, secret_env: String, receiver_deduplicates: bool },
     /// The target lists the recipients.
     Email { from: String, url_env: String, password_env: Option<String> },
+    /// For an errand. Its adapter has timeouts of its own.
+    Api(Api),
+}
+
+/// A service in which a run changes something.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, serde::Deserialize)]
+pub enum Api {
+    /// The target is a ticket's id.
+    Tracker(crate::tracker::TrackerAccess),
 }
 
 impl Endpoint {
     pub fn secret_variables(&self) -> impl Iterator<Item = &str> {
         let (always, perhaps) = match &self.transport {
-            Transport::Webhook { secret_env, url_env, .. } => (secret_env, url_env),
-            Transport::Email { url_env, password_env, .. } => (url_env, password_env),
+            Transport::Webhook { secret_env, url_env, .. } => (Some(secret_env), url_env),
+            Transport::Email { url_env, password_env, .. } => (Some(url_env), password_env),
+            // They are named where the flow declares the service.
+            Transport::Api(_) => (None, &None),
         };
-        std::iter::once(always).chain(perhaps).map(String::as_str)
+        always.into_iter().chain(perhaps).map(String::as_str)
     }
 
     /// Whether a message that may have arrived can safely be sent again.
@@ -451,4 +462,6 @@ pub enum Purpose {
     Hitl,
     Alerts,
     Delivery,
+    /// A write to a tracker or a forge. No egress entry takes it.
+    Errand,
 }

@@ -19,6 +19,9 @@ pub struct Body {
     pub placement: Placement,
     /// Of a status: the pass that it is about, and that pass's state in one word.
     pub pass_state: Option<(u32, String)>,
+    /// Of an errand: what is to be done, in terms that only its kind reads.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub details: Option<serde_json::Value>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

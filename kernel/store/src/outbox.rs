@@ -192,14 +192,14 @@ impl Tx<'_> {
         Ok(added == 1)
     }
 
-    /// Replaces the body of the run's messages of that name in chats, which are then edited at `send_at`.
+    /// Replaces the body of the run's messages of that name in chats and errands, which are then edited at `send_at`.
     pub fn message_revise(&self, run: RunSeq, name: &str, body: &Body, send_at: Millis) -> Result<()> {
         self.change(
             "UPDATE outbox SET body = ?3, revision = revision + 1,
                  next_at = CASE WHEN state = 'sent' OR (state = 'pending' AND posted IS NOT NULL AND setbacks = 0
                                                         AND next_at > ?4) THEN ?4 ELSE next_at END,
                  state = CASE WHEN state = 'sent' THEN 'pending' ELSE state END
-             WHERE run = ?1 AND name = ?2 AND body <> ?3 AND endpoint IS NULL",
+             WHERE run = ?1 AND name = ?2 AND body <> ?3 AND (endpoint IS NULL OR purpose = 'errand')",
             params![run.0, name, to_json(body)?, send_at],
         )
         .map(drop)

@@ -19,7 +19,7 @@ const PAGE_ROWS: u32 = 128;
 /// Holds for a message that nobody will send or ask about. A status or an alert that was held is never sent again.
 macro_rules! is_settled {
     () => {
-        "(state IN ('sent', 'failed') OR (state = 'held' AND purpose IN ('status', 'alerts')))"
+        "(state IN ('sent', 'failed') OR (state = 'held' AND purpose IN ('status', 'alerts', 'errand')))"
     };
 }
 

@@ -1,0 +1,77 @@
+//! Moves a ticket, or comments on it.
+
+use conduit_engine::ticketing::{self, Move};
+use conduit_engine::tracker::TrackerClient;
+use conduit_engine::{Bucket, Environment};
+use conduit_flow::{TrackerAccess, fold, is_among, sha256_hex};
+use conduit_store::{Message, StoreError, Tx, now};
+
+use crate::errand::{Desk, Done, Fault, run_of};
+
+/// Within what GitHub allows for new content, which is the least of the three.
+const WRITES_A_MINUTE: u32 = 60;
+const BURST: u32 = 10;
+
+pub(crate) struct TicketDesk {
+    client: Box<dyn TrackerClient>,
+    lane: String,
+    /// The states from which the move in hand may be made.
+    expected: Vec<String>,
+}
+
+impl TicketDesk {
+    pub fn open(access: &TrackerAccess, environment: &Environment) -> Result<Self, Fault> {
+        // Limits are kept for each account.
+        let account =
+            sha256_hex(Vec::from_iter(access.secrets.iter().filter_map(|it| environment.secret(it))).concat());
+        let lane = format!("tracker/{}/{}", access.kind, &account[..12]);
+        Ok(Self { client: OPEN(access, environment)?, lane, expected: Vec::new() })
+    }
+
+    fn transition(&mut self, id: &str, to: &str) -> Result<Done, Fault> {
+        let Some(ticket) = self.client.get(id)? else { return Ok(Done::Dropped("the ticket is gone".to_owned())) };
+        // One that is there already may have been left half moved.
+        if fold(&ticket.state) != fold(to) && !is_among(&ticket.state, &self.expected) {
+            return Ok(Done::Dropped(format!("{} has been moved to {} meanwhile", ticket.identifier, ticket.state)));
+        }
+        self.client.transition(id, to)?;
+        Ok(Done::Made(String::new()))
+    }
+}
+
+impl Desk for TicketDesk {
+    fn lane(&self) -> Bucket {
+        Bucket::new(&self.lane, WRITES_A_MINUTE, BURST)
+    }
+
+    fn consult(&mut self, tx: &Tx, message: &Message) -> Result<(), StoreError> {
+        self.expected = ticketing::states_before(tx, message)?;
+        Ok(())
+    }
+
+    fn is_repeatable(&self, message: &Message) -> bool {
+        Move::of(message).is_some()
+    }
+
+    fn find(&mut self, message: &Message) -> Result<Option<String>, Fault> {
+        Ok(self.client.has_comment(&message.to.target, &message.marker)?.then(String::new))
+    }
+
+    fn perform(&mut self, message: &Message) -> Result<Done, Fault> {
+        let id = &message.to.target;
+        match Move::of(message) {
+            Some(Move { to, .. }) => self.transition(id, &to),
+            None => {
+                Ok(self.client.comment(id, &message.body.text, &message.marker).map(|()| Done::Made(String::new()))?)
+            }
+        }
+    }
+
+    fn refused(&self, tx: &Tx, message: &Message) -> Result<(), StoreError> {
+        let why = message.error.as_deref().unwrap_or_default();
+        tracing::warn!(run = run_of(message), "tracker_write_refused: {why:?}");
+        ticketing::explain_refusal(tx, message, now())
+    }
+}
+const OPEN: conduit_engine::tracker::TrackerOpener =
+    |access, _| Err(conduit_engine::tracker::TrackerFault::Misconfigured(format!("no {}", access.kind)));
