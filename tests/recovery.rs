@@ -2,14 +2,14 @@
 
 use serde_json::json;
 
-use crate::support::github::GitHub;
+use crate::support::github::Deliveries;
 use crate::support::*;
 
 const DAY_SECS: i64 = 86_400;
 
-fn recovering() -> (World, GitHub) {
+fn recovering() -> (World, Deliveries) {
     let mut world = World::new();
-    let github = GitHub::start(&mut world);
+    let github = Deliveries::start(&mut world);
     let keys = format!(
         "recover: {{repository: acme/web, hook_id: 7, api_url: '{}', interval_seconds: 0.1}}, \
          when: [{{header: X-GitHub-Event, not_in: [issues]}}, {{json_path: $.bot, present: false}}]",

@@ -1,14 +1,17 @@
 //! One module for each outside protocol. None of them knows about SQL or about cards.
 
 pub mod agents;
+pub mod api;
 pub mod callback;
 pub mod email;
 pub mod formats;
 pub mod github;
+pub mod markdown;
 pub mod models;
 pub mod notice;
 pub mod otlp;
 pub mod slack;
+pub mod trackers;
 pub mod webhook;
 
 /// A client for requests under `url`. For TLS it reads the system's certificates, so build it only when it is needed.

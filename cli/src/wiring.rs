@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use conduit_adapters::{agents, formats, models, webhook};
+use conduit_adapters::{agents, formats, models, trackers, webhook};
 use conduit_channels::{EGRESS_KINDS, Mode, check_address, fetcher};
 use conduit_engine::services::Services;
 use conduit_flow::Vendors;
@@ -13,7 +13,7 @@ pub const VENDORS: Vendors = Vendors {
     check_address,
     model_protocols: models::PROTOCOLS,
     harnesses: agents::KINDS,
-    trackers: &[],
+    trackers: trackers::KINDS,
     formats: formats::FORMATS,
 };
 
@@ -22,7 +22,7 @@ pub fn services() -> Services {
         fetcher: fetcher(Mode::Live),
         models: Arc::new(models::HttpModels::default()),
         harnesses: agents::find,
-        trackers: |access, _| Err(conduit_engine::tracker::TrackerFault::Misconfigured(format!("no {}", access.kind))),
+        trackers: trackers::open,
         formatter: formats::format,
     }
 }

@@ -11,6 +11,7 @@ pub mod receiver;
 mod shipped;
 pub mod slack;
 pub mod smtp;
+pub mod trackers;
 
 use std::fs;
 use std::path::{Path, PathBuf};

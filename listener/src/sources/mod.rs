@@ -56,7 +56,7 @@ enum SourceError {
     #[error(transparent)]
     Refused(#[from] Refusal),
     #[error(transparent)]
-    GitHub(#[from] conduit_adapters::github::GitHubError),
+    GitHub(#[from] conduit_adapters::api::ApiError),
     #[error(transparent)]
     Io(#[from] std::io::Error),
 }

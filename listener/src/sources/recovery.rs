@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::time::Duration;
 
-use conduit_adapters::github::{Attempt, GitHubError, Hook};
+use conduit_adapters::api::ApiError;
+use conduit_adapters::github::{Attempt, Hook};
 use conduit_flow::Recovery;
 use conduit_store::{Millis, now};
 use secrecy::{ExposeSecret, SecretString};
@@ -84,7 +85,7 @@ async fn scan(source: &Source, recovery: &Recovery, token: &SecretString) -> Res
 }
 
 /// The attempts at deliveries that never succeeded, oldest first.
-async fn missed(hook: &Hook<'_>, since: Millis) -> Result<Vec<Attempt>, GitHubError> {
+async fn missed(hook: &Hook<'_>, since: Millis) -> Result<Vec<Attempt>, ApiError> {
     let (mut failed, mut arrived, mut at) = (Vec::new(), HashSet::new(), None);
     loop {
         let page = patiently(|| hook.page(at.as_ref())).await?;
@@ -115,10 +116,10 @@ async fn fetch(source: &Source, hook: &Hook<'_>, attempt: &Attempt) -> Result<()
 }
 
 /// Waits out a rate limit where it is met, so that a long scan need not begin again.
-async fn patiently<T, F: Future<Output = Result<T, GitHubError>>>(call: impl Fn() -> F) -> Result<T, GitHubError> {
+async fn patiently<T, F: Future<Output = Result<T, ApiError>>>(call: impl Fn() -> F) -> Result<T, ApiError> {
     loop {
         let pause = match call().await {
-            Err(GitHubError::RateLimited(pause)) => pause,
+            Err(ApiError::RateLimited { pause, .. }) => pause,
             outcome => return outcome,
         };
         tracing::warn!("recovery waits {pause:.0?} for GitHub's rate limit");

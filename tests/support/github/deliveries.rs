@@ -1,16 +1,15 @@
 //! GitHub's record of one webhook's deliveries.
 
 use std::collections::VecDeque;
-use std::io::{BufReader, Write};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::http::{self, Request};
-use super::{World, wait_until};
+use super::GitHub;
+use crate::support::trackers::{Call, Reply};
+use crate::support::{World, wait_until};
 
-const TOKEN: &str = "github_pat_for_tests";
 const DELIVERIES: &str = "/repos/acme/web/hooks/7/deliveries";
 /// Real ids no longer fit in 32 bits.
 const FIRST_ID: usize = 1 << 40;
@@ -28,24 +27,17 @@ pub struct State {
     pub scans: usize,
 }
 
-pub struct GitHub {
+pub struct Deliveries {
     pub url: String,
     state: Arc<Mutex<State>>,
 }
 
-impl GitHub {
+impl Deliveries {
     pub fn start(world: &mut World) -> Self {
-        world.set_env("GITHUB_TOKEN", TOKEN);
-        let state = Arc::new(Mutex::new(State::default()));
+        let (github, state) = (GitHub::start(world), Arc::new(Mutex::new(State::default())));
         let shared = Arc::clone(&state);
-        let url = http::serve(move |mut stream| {
-            let request = Request::read(&mut BufReader::new(&stream))?;
-            let (status, headers, body) = shared.lock().unwrap().answer(&request);
-            let body = body.to_string();
-            let head = format!("HTTP/1.1 {status} X\r\nConnection: close\r\n{headers}Content-Length: {}", body.len());
-            write!(stream, "{head}\r\n\r\n{body}").ok()
-        });
-        Self { url, state }
+        github.extend(move |call, _| shared.lock().unwrap().answer(call));
+        Self { url: github.url.clone(), state }
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
@@ -79,38 +71,29 @@ impl GitHub {
 }
 
 impl State {
-    fn answer(&mut self, request: &Request) -> (u16, String, Value) {
-        let refusal = |status, message: &str| (status, String::new(), json!({"message": message}));
-        if request.header("user-agent").is_empty() {
-            return refusal(403, "A User-Agent header is required");
-        }
-        if request.bearer() != TOKEN {
-            return refusal(401, "Bad credentials");
-        }
+    fn answer(&mut self, call: &Call) -> Option<Reply> {
+        let rest = call.path.strip_prefix(DELIVERIES).filter(|_| call.method == "GET")?;
         if let Some((status, headers)) = self.faults.pop_front() {
-            return (status, headers, json!({"message": "Not now"}));
+            return Some(Reply { headers, ..Reply::saying(status, "Not now") });
         }
-        let (path, query) = request.path.split_once('?').unwrap_or((&request.path, ""));
-        let found = match path.strip_prefix(DELIVERIES).filter(|_| request.method == "GET") {
-            Some("") => self.page(query, request.header("host")),
-            rest => rest.and_then(|rest| self.detail(rest)),
-        };
-        if found.as_ref().is_some_and(|(_, body)| self.broken.is_some_and(|guid| body["guid"] == guid)) {
-            return refusal(500, "Server Error");
+        let (headers, body) = if rest.is_empty() { self.page(call) } else { self.detail(rest) }?;
+        if self.broken.is_some_and(|guid| body["guid"] == guid) {
+            return Some(Reply::saying(500, "Server Error"));
         }
-        found.map_or(refusal(404, "Not Found"), |(headers, body)| (200, headers, body))
+        Some(Reply { status: 200, headers, body })
     }
 
-    fn page(&mut self, query: &str, host: &str) -> Option<(String, Value)> {
+    fn page(&mut self, call: &Call) -> Option<(String, Value)> {
         let (mut size, mut end) = (30, self.attempts.len());
-        for (name, value) in form_urlencoded::parse(query.as_bytes()) {
-            match &*name {
+        for (name, value) in &call.query {
+            match name.as_str() {
                 "per_page" => size = value.parse::<usize>().ok()?.min(100),
                 "cursor" => end = value.strip_prefix("v1_")?.parse().ok()?,
                 _ => return None,
             }
         }
-        self.scans += usize::from(!query.contains("cursor"));
+        self.scans += usize::from(call.param("cursor").is_none());
+        let host = call.header("host");
         let start = end.saturating_sub(size);
         let mut rows: Vec<Value> = self.attempts[start..end].iter().rev().cloned().collect();
         rows.iter_mut().for_each(|row| _ = row.as_object_mut().unwrap().remove("request"));

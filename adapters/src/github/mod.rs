@@ -1,0 +1,11 @@
+//! GitHub's API.
+
+mod client;
+mod credentials;
+mod deliveries;
+mod pages;
+mod wire;
+
+pub use client::{API_URL_DEFAULT, GitHub, Repo};
+pub use credentials::{App, Credentials};
+pub use deliveries::{Attempt, Delivery, Hook, Page};

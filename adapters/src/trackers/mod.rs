@@ -1,0 +1,62 @@
+//! One module for each issue tracker.
+
+mod github;
+mod settings;
+
+use std::collections::HashSet;
+
+use conduit_engine::Environment;
+use conduit_engine::tracker::{TrackerClient, TrackerFault};
+use conduit_flow::{Ticket, TrackerAccess, TrackerKind};
+use sha2::{Digest, Sha256};
+
+use self::settings::Settings;
+use crate::api::ApiError;
+
+pub const KINDS: &[TrackerKind] = &[github::KIND];
+
+/// Among a ticket's assignees, whoever the credentials belong to.
+const ME: &str = "me";
+
+pub fn open(access: &TrackerAccess, environment: &Environment) -> Result<Box<dyn TrackerClient>, TrackerFault> {
+    let settings = Settings { access, environment };
+    match access.kind.as_str() {
+        "github" => github::open(&settings),
+        other => Err(TrackerFault::Misconfigured(format!("this version of Conduit has no tracker named {other}"))),
+    }
+}
+
+impl From<ApiError> for TrackerFault {
+    fn from(error: ApiError) -> Self {
+        let said = error.to_string();
+        match error {
+            ApiError::RateLimited { pause, .. } => Self::RateLimited(said, pause),
+            ApiError::Unavailable(_) => Self::Unavailable(said),
+            ApiError::Unanswered(_) => Self::Unsure(said),
+            ApiError::Refused { status: 401, .. } => Self::Misconfigured(format!("{said}; check the tracker's token")),
+            ApiError::Refused { .. } => Self::Refused(said),
+            ApiError::Misconfigured(_) => Self::Misconfigured(said),
+        }
+    }
+}
+
+/// A marker, in a form that is safe anywhere.
+fn fingerprint(marker: &str) -> String {
+    hex::encode(&Sha256::digest(marker)[..16])
+}
+
+/// A name for someone else must not pass for [`ME`].
+fn assignees(names: impl IntoIterator<Item = String>, is_me: bool) -> Vec<String> {
+    names.into_iter().filter(|name| conduit_flow::fold(name) != ME).chain(is_me.then(|| ME.to_owned())).collect()
+}
+
+fn in_utc(time: Option<String>) -> Option<String> {
+    Some(time?.parse::<jiff::Timestamp>().ok()?.to_string())
+}
+
+/// A ticket can be on two pages if the list changes while it is read.
+fn without_repeats(mut tickets: Vec<Ticket>) -> Vec<Ticket> {
+    let mut seen = HashSet::new();
+    tickets.retain(|ticket| seen.insert(ticket.id.clone()));
+    tickets
+}
