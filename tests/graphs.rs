@@ -389,6 +389,8 @@ fn every_mistake_in_a_graph_is_reported_at_once() {
     for (routes, problem) in [
         (&["a __start__", "b __end__"][..], "nothing may lead to"),
         (&["a nowhere", "b __end__"], "no station named `nowhere`"),
+        (&["a nowhere", "b __end__"], "`c` has no default edge"),
+        (&["a b when: 'true'", "a b when: 'true'", "a c"], "an earlier edge is the same"),
         (&["a [b,c]", "b __end__", "c __end__"], "never meet"),
         (&["a [b,c] join: d", "b c", "c d", "d __end__"], "just one branch"),
         (&["a b when: 'true'", "a [b,c]", "b d", "c d", "d __end__"], "leads into a branch"),
@@ -396,4 +398,90 @@ fn every_mistake_in_a_graph_is_reported_at_once() {
         let stations = ["a", "b", "c", "d"].map(|id| node(id, "true", ""));
         World::with_flow(&stations, &edges(routes)).conduit("validate flow.yaml").exits(2).says(problem);
     }
+}
+
+fn plain(ids: &[&str]) -> Vec<String> {
+    ids.iter().map(|id| node(id, "true", "")).collect()
+}
+
+#[test]
+fn a_loop_that_closes_at_a_join_is_bounded_whatever_its_branches_do() {
+    let stations = [vec![node("j", "true", "join_when: all_done")], plain(&["a", "b"])].concat();
+    let routes = edges(&["j [a,b] join: j, when: 'true'", "j __end__", "a j", "b j"]);
+    for (rest, marks, reason) in
+        [("", 10, "max_traversals: j → a + b"), ("budgets: {max_node_visits: 5}", 5, "max_node_visits")]
+    {
+        let world = World::with_flow(&stations, &format!("{routes}{rest}"));
+        world.run().exits(1).says("escalated").says(reason);
+        assert_eq!(world.marks().len(), marks);
+    }
+}
+
+#[test]
+fn a_branch_that_gives_up_escalates_the_pass() {
+    let routes = edges(&["f [a,b]", "a a when: 'true'", "a j", "b j", "j __end__"]);
+    World::with_flow(&plain(&["f", "a", "b", "j"]), &routes).run().exits(1).says("escalated");
+}
+
+#[test]
+fn a_node_that_its_check_rejects_commits_nothing_and_has_its_reworks_on_each_visit() {
+    let critic = shell(r#"echo "{\"verdict\": \"reject\", \"findings\": [\"$(wc -l < @out/marks)\"]}""#);
+    let keys = format!(
+        "writes: [ok], result: {{from: exit_code, key: ok}}, check: {{critic: {{{critic}}}, on_reject: a, rework_cap: 1}}"
+    );
+    let routes =
+        edges(&["a show", "a a on_error: true, when: 'node.visits < 2'", "a show on_error: true", "show __end__"]);
+    let world =
+        World::with_flow(&[node("a", "true", &keys), show_state()], &(state(&["ok boolean a false"]) + &routes));
+    world.run().exits(0);
+    assert_eq!((world.json_artifact("state.json"), world.marks().len()), (json!({"ok": false}), 4));
+}
+
+#[test]
+fn a_retry_goes_back_to_the_spent_edge_and_forgets_no_visit() {
+    let stations = [verdict("test", "ok", "[ -e @out/mended ]"), node("page", "true", "effectful: true")];
+    let routes = edges(&[
+        "test __end__ when: 'state.ok && upstream.page.visits == 1'",
+        "test test max_traversals: 1",
+        "test page",
+        "page __end__",
+    ]);
+    let world = World::with_flow(&stations, &(state(&["ok boolean test false"]) + &routes));
+    world.run().exits(1);
+    world.release("mended");
+    world.conduit("retry --run r").exits(0);
+    assert_eq!(world.marks().join(" "), "test test page test");
+}
+
+#[test]
+fn a_subflows_children_work_again_on_each_visit() {
+    let fan_out = "outputs: [plan.json], fan_out: 1, child_entry: child, child_terminal: child, resume_at: join";
+    let inner = [
+        sh("plan", r#"echo '{"children": [{"id": "x"}]}'"#, fan_out),
+        node("child", "true", ""),
+        sh("join", "true", "fan_in: all"),
+    ];
+    let caller = "  - {id: s, worker: {kind: subflow, flow: inner.yaml}}\n".to_owned();
+    let world = World::with_flow(&[caller], &edges(&["s s when: 'node.visits < 2'", "s __end__"]));
+    world.write_flow("inner.yaml", &inner, "");
+    world.run().exits(0);
+    assert_eq!(world.marks(), ["child", "child"]);
+}
+
+#[test]
+fn a_branch_stops_at_a_join_that_a_rebind_has_renamed() {
+    let flow = |join: &str| {
+        let held = |id| node(id, "[ -e @out/mended ]", "on_failure: hold");
+        let stations = [node("f", "true", ""), held("a"), held("b"), node(join, "true", "effectful: true")];
+        (
+            stations,
+            edges(&["f [a,b]", &format!("a {join}"), &format!("b {join}"), &format!("{join} __end__")]) + ONE_ATTEMPT,
+        )
+    };
+    let world = World::with_flow(&flow("j").0, &flow("j").1);
+    world.run().exits(4);
+    world.release("mended");
+    world.write_flow("flow.yaml", &flow("k").0, &flow("k").1);
+    world.conduit("retry --run r --rebind").exits(4).says("no longer has this station");
+    assert_eq!(world.marks().join(" "), "f a b a b");
 }

@@ -30,6 +30,7 @@ mod pass;
 mod planner;
 mod provider;
 mod reach;
+mod regions;
 mod releasing;
 pub mod report;
 pub mod restoring;

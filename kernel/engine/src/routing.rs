@@ -1,7 +1,7 @@
-//! Declared edges: which one a card takes, and how branches part and meet.
+//! Declared edges: which one a card takes.
 
-use conduit_flow::{Destination, Flow, JoinWhen, REVISIONS_KEY, Route, Routing, START, StationId, Values, fold};
-use conduit_store::{Assignment, Card, EdgeTaken, NodeStatus, State, Walk};
+use conduit_flow::{Destination, Flow, Node, REVISIONS_KEY, Route, Routing, START, StationId, Track, Values, fold};
+use conduit_store::{EdgeTaken, NodeStatus, Standing, State, Walk};
 use serde_json::{Value, json};
 
 use crate::board::{Position, ROOT, Transition};
@@ -17,7 +17,8 @@ pub(crate) fn tracker_root(flow: &Flow, walk: &Walk) -> Value {
     json!({"state": ticket.state, "labels": ticket.labels, "is_active": is_active, "is_terminal": is_terminal})
 }
 
-fn roots(flow: &Flow, routing: &Routing, walk: &Walk, at: &StationId) -> Value {
+fn roots(flow: &Flow, routing: &Routing, walk: &Walk, at: &StationId, node: &Node) -> Value {
+    let is_named = |name: &str| node.routes.iter().flat_map(|route| &route.when).any(|when| when.text.contains(name));
     let describe = |id: &StationId| {
         let mut history = json!(walk.nodes.get(id).cloned().unwrap_or_default());
         history["name"] = id.as_str().into();
@@ -28,7 +29,7 @@ fn roots(flow: &Flow, routing: &Routing, walk: &Walk, at: &StationId) -> Value {
         "tracker": tracker_root(flow, walk),
         "issue": walk.ticket,
         "node": describe(at).1,
-        "upstream": routing.nodes.keys().map(describe).collect::<Values>(),
+        "upstream": routing.nodes.keys().filter(|id| is_named(id.as_str())).map(describe).collect::<Values>(),
         "config": routing.config,
         "graph": {"node_visits": walk.visits(), "max_node_visits": routing.visits_max, "attempt": walk.attempt},
     })
@@ -51,7 +52,10 @@ impl Moves<'_> {
             self.board.note(self.now, "state_written", Some(position), json!(writes).to_string());
             self.walk(position, |walk| {
                 walk.written.extend(writes.keys().filter(|_| position != ROOT).cloned());
-                walk.state.extend(writes);
+                for (key, value) in writes {
+                    let old = walk.state.insert(key.clone(), value);
+                    walk.replaced.entry(key).or_insert(old.unwrap_or_default());
+                }
             });
         }
     }
@@ -62,13 +66,30 @@ impl Moves<'_> {
         if node.as_str() == START {
             return self.leave(position, node, None);
         }
-        let visits = self.board.card(position).walk.as_ref().map_or(0, |walk| walk.visits());
+        let visits_of = |position| self.board.card(position).walk.as_ref().map_or(0, |walk| walk.visits());
+        let by_branches = self.branches().into_iter().map(|branch| visits_of(branch).saturating_sub(visits_of(ROOT)));
+        let visits = visits_of(ROOT) + by_branches.sum::<u32>();
         if let Some(max) = routing.visits_max.filter(|max| visits >= *max) {
             self.board.update(position, |card| card.station = node.clone());
             return self.escalate(position, format!("max_node_visits: it has been through {max} nodes"));
         }
         self.walk(position, |walk| walk.nodes.entry(node.clone()).or_default().visits += 1);
+        self.forget_last_visit(position, node);
         self.arrive(position, node);
+    }
+
+    /// Its check judges afresh, and its subflow's children do their work again.
+    fn forget_last_visit(&mut self, position: Position, node: &StationId) {
+        let later = self.board.card(position).records.range(node..).map(|(id, _)| id);
+        let alike = later.map_while(|id| Some((id, id.as_str().strip_prefix(node.as_str())?)));
+        let stages = alike.filter(|(_, rest)| rest.is_empty() || rest.starts_with([':', '/']));
+        for stage in stages.map(|(id, _)| id.clone()).collect::<Vec<_>>() {
+            let record = self.board.record_mut(position, &stage);
+            (record.rejects, record.findings) = (0, Vec::new());
+            if self.flow.station(&stage).is_some_and(|station| station.fan_out.is_some()) {
+                self.retire_children(&stage, Standing::Owed);
+            }
+        }
     }
 
     /// `failure` is why the node failed, if it did.
@@ -78,13 +99,15 @@ impl Moves<'_> {
         };
         if from.as_str() != START {
             self.walk(position, |walk| {
+                let replaced = std::mem::take(&mut walk.replaced);
+                walk.state.extend(replaced.into_iter().filter(|_| failure.is_some()));
                 let history = walk.nodes.entry(from.clone()).or_default();
                 history.status = Some(if failure.is_some() { NodeStatus::Failed } else { NodeStatus::Success });
                 history.error = failure.as_ref().map(|why| why[..why.floor_char_boundary(ERROR_BYTES_MAX)].to_owned());
             });
         }
-        let walk = self.board.card(position).walk.as_deref().cloned().unwrap_or_default();
-        let roots = roots(self.flow, routing, &walk, from);
+        let Some(walk) = self.board.card(position).walk.as_deref() else { return };
+        let roots = roots(self.flow, routing, walk, from, node);
         let for_errors = node.routes.iter().filter(|route| route.on_error && failure.is_some());
         let usual =
             node.routes.iter().filter(|route| !route.on_error && (failure.is_none() || node.continues_on_error));
@@ -98,7 +121,10 @@ impl Moves<'_> {
             skipped.extend(is_spent.then_some(name));
             !is_spent
         });
-        self.walk(position, |walk| walk.spent_edges.extend(skipped.iter().cloned()));
+        self.walk(position, |walk| {
+            walk.spent_edges.extend(skipped.iter().cloned());
+            walk.spent_at = walk.spent_at.take().or(skipped.first().map(|_| from.clone()));
+        });
         match (chosen, failure) {
             (Some(route), failure) => self.take(position, from, route, skipped, failure),
             (None, Some(why)) if skipped.is_empty() => self.stop(position, State::Scrapped, why),
@@ -138,7 +164,9 @@ impl Moves<'_> {
         self.board.update(position, |card| card.rework_count += u32::from(route.leads_back));
         let has_spent_edges = self.board.card(position).walk.as_ref().is_some_and(|walk| !walk.spent_edges.is_empty());
         let failure = failure.filter(|_| route.on_error);
-        let awaits_it = |join: &StationId| position != ROOT && self.board.card(ROOT).station == *join;
+        // Not by the join's name, which a rebind may have changed.
+        let awaits_it =
+            |to: &StationId| position != ROOT && self.flow.station(to).is_none_or(|it| it.track != Track::Branch);
         match &route.to {
             Destination::Node(join) if awaits_it(join) && (failure.is_some() || has_spent_edges) => {
                 self.give_up_walk(position, failure)
@@ -178,62 +206,6 @@ impl Moves<'_> {
         self.stop(position, State::Scrapped, reason);
     }
 
-    fn part(&mut self, from: &StationId, branches: &[StationId], join: &StationId) {
-        let copy =
-            self.board.card(ROOT).walk.as_deref().map(|walk| Walk { spent_edges: Default::default(), ..walk.clone() });
-        let card = |first: &StationId| {
-            let assignment = Assignment { origin: Some(from.clone()), ..Assignment::default() };
-            let id = format!("branch {first}").parse().ok()?;
-            Some(Card { walk: copy.clone().map(Box::new), ..Card::new(ROOT, id, first.clone(), assignment) })
-        };
-        let cards: Vec<Card> = branches.iter().filter_map(card).collect();
-        self.walk(ROOT, |walk| walk.branches = cards.iter().map(|card| card.id.clone()).collect());
-        self.board.put_all(cards);
-        self.board.update(ROOT, |card| (card.station, card.state) = (join.clone(), State::AwaitingChildren));
-    }
-
-    /// The positions of the branches that the entry card waits for.
-    pub fn branches(&self) -> Vec<Position> {
-        let ids = self.board.card(ROOT).walk.iter().flat_map(|walk| &walk.branches);
-        ids.filter_map(|id| self.board.find(id)).map(|card| card.position).collect()
-    }
-
-    /// Once every branch has ended. Only one that has succeeded adds to the state.
-    pub fn meet(&mut self) {
-        let join = self.board.card(ROOT).station.clone();
-        let branches: Vec<Card> = self.branches().into_iter().map(|it| self.board.card(it).clone()).collect();
-        let failed: Vec<&Card> = branches.iter().filter(|card| card.state != State::Complete).collect();
-        let rule =
-            self.flow.routing.as_ref().and_then(|it| it.nodes.get(&join)).map(|it| it.join_when).unwrap_or_default();
-        let is_met = match rule {
-            JoinWhen::AllSuccess => failed.is_empty(),
-            JoinWhen::OneSuccess => failed.len() < branches.len(),
-            JoinWhen::AllDone => true,
-        };
-        let before = self.board.card(ROOT).walk.as_deref().cloned().unwrap_or_default();
-        let mut merged = Walk { branches: Vec::new(), ..before.clone() };
-        for (card, walk) in branches.iter().filter_map(|card| Some((card, card.walk.as_deref()?))) {
-            merge(&mut merged, walk, &before, is_met && card.state == State::Complete);
-        }
-        let reasons = failed.iter().map(|card| format!("{}: {}", card.id, card.reason.as_deref().unwrap_or_default()));
-        let reasons = reasons.collect::<Vec<_>>().join("; ");
-        let unmet = (!is_met).then(|| format!("join_when: {rule} is not met; {reasons}"));
-        let problem = unmet.or(conduit_flow::check_size(&merged.state).err());
-        if problem.is_some() {
-            merged.state = before.state.clone();
-        }
-        self.walk(ROOT, |walk| *walk = merged);
-        self.board.note(self.now, "joined", Some(ROOT), reasons);
-        if problem.is_none() {
-            return self.enter_node(ROOT, &join);
-        }
-        self.leave(ROOT, &join, problem);
-        // A retry has to run the branches again, and not go on without them.
-        if self.board.card(ROOT).state == State::Scrapped && self.board.card(ROOT).station == join {
-            self.walk(ROOT, |walk| walk.branches = before.branches);
-        }
-    }
-
     /// A person's retry grants every loop its budget again. Returns whether that has dealt with the card.
     pub fn renew_walk(&mut self, position: Position) -> bool {
         let card = self.board.card(position).clone();
@@ -241,8 +213,8 @@ impl Moves<'_> {
             return false;
         }
         self.walk(position, |walk| {
-            (walk.traversals, walk.spent_edges, walk.is_escalated) = Default::default();
-            walk.nodes.values_mut().for_each(|node| node.visits = 0);
+            (walk.traversals, walk.spent_edges, walk.spent_at, walk.is_escalated) = Default::default();
+            walk.forgiven_visits += walk.visits();
         });
         let branches = if position == ROOT { self.branches() } else { Vec::new() };
         for branch in branches.iter().copied() {
@@ -250,28 +222,17 @@ impl Moves<'_> {
                 self.release(branch);
             }
         }
-        if !branches.is_empty() {
-            self.board.update(ROOT, |card| (card.state, card.reason) = (State::AwaitingChildren, None));
+        let Some(walk) = card.walk else { return false };
+        let has_passed = |id: &StationId| walk.nodes.get(id).is_some_and(|it| it.status == Some(NodeStatus::Success));
+        match &walk.spent_at {
+            _ if !branches.is_empty() => {
+                self.board.update(ROOT, |it| (it.state, it.reason) = (State::AwaitingChildren, None))
+            }
+            // The decision is made again. What came after it was the way of giving up, and is not to be repeated.
+            Some(node) if has_passed(node) => self.leave(position, node, None),
+            Some(node) => self.enter_node(position, node),
+            None => return false,
         }
-        !branches.is_empty()
-    }
-}
-
-/// `before` is the walk that the branch was copied from.
-fn merge(merged: &mut Walk, branch: &Walk, before: &Walk, takes_writes: bool) {
-    let written = branch.written.iter().filter(|_| takes_writes);
-    merged.state.extend(written.filter_map(|key| Some((key.clone(), branch.state.get(key)?.clone()))));
-    let revisions = |walk: &Walk| walk.state.get(REVISIONS_KEY).and_then(Value::as_u64).unwrap_or(0);
-    if !branch.written.contains(REVISIONS_KEY) && revisions(branch) > revisions(before) {
-        merged
-            .state
-            .insert(REVISIONS_KEY.to_owned(), (revisions(merged) + revisions(branch) - revisions(before)).into());
-    }
-    let own = branch.nodes.iter().filter(|(id, history)| before.nodes.get(*id) != Some(*history));
-    merged.nodes.extend(own.map(|(id, history)| (id.clone(), history.clone())));
-    let taken = branch.traversals.iter().filter(|(name, count)| before.traversals.get(*name) != Some(*count));
-    merged.traversals.extend(taken.map(|(name, count)| (name.clone(), *count)));
-    if branch.ticket != before.ticket {
-        merged.ticket = branch.ticket.clone();
+        true
     }
 }

@@ -84,15 +84,27 @@ impl Pass {
     /// On a resume: if the ticket has been moved since the card's last step, the card starts again.
     pub fn check_against(&mut self, tx: &Tx, ticket: Ticket, asked_at: Millis, now: Millis) -> Result<()> {
         let (root, ticket) = (self.board.card(ROOT), self.as_moved(tx, ticket, asked_at)?);
-        let Some(walk) = root.walk.as_deref().filter(|_| root.state == State::Ready) else { return Ok(()) };
+        // A held card may stand for an effect that is in doubt.
+        let is_free = !root.state.is_finished() && self.board.held.is_empty();
+        let Some(walk) = root.walk.as_deref().filter(|_| is_free) else { return Ok(()) };
         // The edge's own move may have been refused.
-        let mut known = walk.ticket.iter().map(|old| &old.state).chain(&walk.routed_on);
-        if !known.any(|state| fold(state) == fold(&ticket.state)) {
+        let has_seen = |walk: &Walk| {
+            walk.ticket
+                .iter()
+                .map(|old| &old.state)
+                .chain(&walk.routed_on)
+                .any(|state| fold(state) == fold(&ticket.state))
+        };
+        let branches = walk.branches.iter().filter_map(|id| self.board.find(id)?.walk.as_deref());
+        if !branches.chain([walk]).any(has_seen) {
             let why = format!("{} has been moved to {}, so the card starts again", ticket.identifier, ticket.state);
             let (entry, walk) = (self.flow.start().clone(), fresh(&self.flow, Some(ticket), walk.attempt));
-            let left = root.station.clone();
             self.board.note(now, "invalidated", Some(ROOT), why);
-            self.board.record_mut(ROOT, &left).visit_open = false;
+            for position in self.board.positions_where(|card| !card.state.is_finished()) {
+                let left = self.board.card(position).station.clone();
+                self.board.record_mut(position, &left).visit_open = false;
+                self.moves(now).set(position, State::Scrapped);
+            }
             self.board.update(ROOT, |card| (card.station, card.state, card.walk) = (entry, State::Waiting, walk));
         }
         Ok(())

@@ -13,11 +13,17 @@ pub struct Walk {
     pub state: Values,
     /// On a branch, the keys that it has written.
     pub written: BTreeSet<String>,
+    /// What the present node has replaced, in case a later stage of it fails.
+    pub replaced: Values,
     pub nodes: BTreeMap<StationId, NodeHistory>,
     /// Of the edges that have a budget, by their names.
     pub traversals: BTreeMap<String, u32>,
     /// The edges that would have been taken but for their budgets.
     pub spent_edges: BTreeSet<String>,
+    /// The node that the first of those leaves.
+    pub spent_at: Option<StationId>,
+    /// The visits before a person's last retry.
+    pub forgiven_visits: u32,
     /// As last seen, or as the kernel has just asked for it to be.
     pub ticket: Option<Ticket>,
     /// The ticket's state when an edge was last chosen, before that edge moved it.
@@ -48,7 +54,7 @@ pub enum NodeStatus {
 
 impl Walk {
     pub fn visits(&self) -> u32 {
-        self.nodes.values().map(|node| node.visits).sum()
+        self.nodes.values().map(|node| node.visits).sum::<u32>().saturating_sub(self.forgiven_visits)
     }
 }
 

@@ -52,7 +52,7 @@ impl Workshop {
         check.map(|()| writes).map_err(|why| Setback::miss(INVALID, why))
     }
 
-    /// A model that says nothing about any of its keys must not be taken to agree with their old values.
+    /// One that says nothing about any of its keys must not be taken to agree with their old values.
     pub(super) fn checked_whole(&self, station: &Station, visit: &Visit, writes: Values) -> Result<Values, Setback> {
         match &station.yields.writes {
             keys if writes.is_empty() && !keys.is_empty() => {
@@ -116,7 +116,7 @@ impl Workshop {
             }
             writes = with(&writes, key, tail);
         }
-        self.checked(station, visit, writes)
+        self.checked_whole(station, visit, writes)
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use petgraph::algo::kosaraju_scc;
 use petgraph::graphmap::DiGraphMap;
-use petgraph::visit::{Bfs, Dfs, DfsEvent, NodeFiltered, Reversed, Walker, depth_first_search};
+use petgraph::visit::{Bfs, Dfs, DfsPostOrder, NodeFiltered, Reversed, Walker};
 
 use super::Context;
 use super::edges::{self, Reader, Written};
@@ -58,12 +58,12 @@ pub(super) fn read(top: Fields, declared: &[Declared], limits: Limits, context: 
     graph.extend(edges.iter().flat_map(|edge| targets(edge).into_iter().map(|to| (edge.from.as_str(), to))));
     let checker =
         Checker { declared: declared.iter().map(|it| (it.id.as_str(), it)).collect(), edges: &edges, graph, context };
-    checker.check_defaults(top, &entry, reader.is_sound);
+    checker.check_defaults(top, &entry);
     // After a bad name, the rest of the shape would only repeat that mistake.
     reader.is_sound.then_some(())?;
     checker.check_reach(&entry);
-    let back = checker.back_edges(&entry);
     let (joins, in_branches) = checker.regions(&entry);
+    let back = checker.back_edges(&entry, &joins, &in_branches);
     let loop_iterations = limits.loop_iterations.unwrap_or(LOOP_ITERATIONS_DEFAULT);
     for (index, mut edge) in edges.into_iter().enumerate() {
         edge.route.leads_back = back.contains(&index);
@@ -83,9 +83,9 @@ impl<'c> Checker<'c, '_> {
     }
 
     /// An edge with a budget of its own can be spent, so another may follow it.
-    fn check_defaults(&self, top: Fields, entry: &StationId, is_sound: bool) {
+    fn check_defaults(&self, top: Fields, entry: &StationId) {
         let mut defaults = HashSet::new();
-        let mut closed = HashSet::new();
+        let (mut closed, mut seen) = (HashSet::new(), HashSet::new());
         for edge in self.edges {
             let list = (edge.from.as_str(), edge.route.on_error);
             if closed.contains(&list) {
@@ -93,13 +93,26 @@ impl<'c> Checker<'c, '_> {
                     format!("an earlier edge from `{}` always applies, so this one is never taken", edge.from);
                 edge.at.report(Code::InvalidEdge, message, "put the edge without `when` last");
             }
+            // They would share one count of traversals.
+            let when = edge.route.when.as_ref().map(|when| &when.text);
+            if !seen.insert((list, targets(edge), when, edge.is_guarded))
+                && when.is_some() == edge.is_guarded
+                && !closed.contains(&list)
+            {
+                edge.at.report(Code::InvalidEdge, "an earlier edge is the same", "keep one, with the whole budget");
+            }
             if !edge.is_guarded {
-                defaults.insert(list);
                 closed.extend(edge.route.traversals_max.is_none().then_some(list));
             }
         }
         let nodes = self.declared.keys().copied().chain([entry.as_str()]).collect::<BTreeSet<_>>();
-        for node in nodes.into_iter().filter(|node| is_sound && !defaults.contains(&(*node, false))) {
+        // One whose target is wrong has been reported for that.
+        let written = top.list("edges").into_iter().filter(|at| at.is_map()).filter_map(Cursor::mapping);
+        let unguarded = written.filter(|edge| edge.get("when").is_none() && !edge.flag("on_error"));
+        defaults.extend(unguarded.filter_map(|edge| Some((edge.get("from")?.text()?, false))));
+        defaults
+            .extend(self.declared.iter().filter(|(_, it)| it.fields.get("next").is_some()).map(|(id, _)| (*id, false)));
+        for node in nodes.into_iter().filter(|node| !defaults.contains(&(*node, false))) {
             let fix = format!("end its edges with one that has no `when`, such as `{{from: {node}, to: {END}}}`");
             self.place_of(node).unwrap_or(top.at).report(
                 Code::InvalidEdge,
@@ -118,15 +131,15 @@ impl<'c> Checker<'c, '_> {
                 at.report(Code::UnreachableStation, format!("no card can reach `{node}`"), fix);
             }
         }
-        for mut members in kosaraju_scc(graph) {
-            let inside: HashSet<&str> = members.iter().copied().collect();
+        let loops = kosaraju_scc(graph);
+        let group: HashMap<&str, usize> =
+            loops.iter().zip(0..).flat_map(|(all, n)| all.iter().map(move |it| (*it, n))).collect();
+        let leaves = |edge: &&Written| targets(edge).iter().any(|to| group.get(to) != group.get(edge.from.as_str()));
+        let exits = self.edges.iter().filter(|edge| !edge.route.on_error).filter(leaves);
+        let with_exit: HashSet<&usize> = exits.filter_map(|edge| group.get(edge.from.as_str())).collect();
+        for (number, mut members) in loops.into_iter().enumerate() {
             let is_loop = members.len() > 1 || graph.contains_edge(members[0], members[0]);
-            let leaves = |edge: &Written| {
-                !edge.route.on_error
-                    && inside.contains(edge.from.as_str())
-                    && targets(edge).iter().any(|to| !inside.contains(to))
-            };
-            if is_loop && !self.edges.iter().any(leaves) {
+            if is_loop && !with_exit.contains(&number) {
                 members.sort();
                 let message = format!("these stations form a loop with no way out: {}", members.join(", "));
                 let fix = format!("add an edge from one of them to `{END}`, or to a later station");
@@ -137,16 +150,32 @@ impl<'c> Checker<'c, '_> {
         }
     }
 
-    /// Every loop has at least one, and each gets a budget, so no loop is unbounded.
-    fn back_edges(&self, entry: &StationId) -> HashSet<usize> {
-        let mut back = HashSet::new();
-        depth_first_search(&self.graph, [entry.as_str()], |event| {
-            if let DfsEvent::BackEdge(from, to) = event {
-                back.insert((from, to));
-            }
-        });
-        let is_back = |edge: &Written| targets(edge).iter().any(|to| back.contains(&(edge.from.as_str(), *to)));
-        self.edges.iter().enumerate().filter(|(_, edge)| is_back(edge)).map(|(index, _)| index).collect()
+    /// Every loop has at least one, and each gets a budget, so no loop is unbounded. A region counts as one step from its
+    /// fork to its join, because that is how the entry card takes it, whatever becomes of the branches.
+    fn back_edges(
+        &self,
+        entry: &StationId,
+        joins: &HashMap<usize, StationId>,
+        in_branches: &HashSet<StationId>,
+    ) -> HashSet<usize> {
+        let steps = |index: usize| {
+            let edge = &self.edges[index];
+            let stays = |to: &&StationId| !in_branches.contains(&edge.from) || in_branches.contains(*to);
+            edge.route
+                .to
+                .entries()
+                .iter()
+                .filter(stays)
+                .chain(joins.get(&index))
+                .map(move |to| (&edge.from, to))
+                .collect::<Vec<_>>()
+        };
+        // The search takes the last neighbour first.
+        let mut graph = DiGraphMap::<&StationId, ()>::from_edges((0..self.edges.len()).rev().flat_map(steps));
+        graph.add_node(entry);
+        let finished: HashMap<&StationId, usize> = DfsPostOrder::new(&graph, entry).iter(&graph).zip(0..).collect();
+        let is_back = |index: &usize| steps(*index).iter().any(|(from, to)| finished.get(to) >= finished.get(from));
+        (0..self.edges.len()).filter(is_back).collect()
     }
 
     /// The join of each edge to several nodes, and the nodes before those joins.
@@ -186,10 +215,11 @@ impl<'c> Checker<'c, '_> {
     fn nearest_meeting(&self, edge: &'c Written) -> Option<&'c StationId> {
         // Round a loop and through the fork, every branch would reach every other.
         let onward = NodeFiltered::from_fn(&self.graph, |node| node != edge.from.as_str());
-        let reach: Vec<Vec<&str>> =
-            targets(edge).into_iter().map(|it| Bfs::new(&onward, it).iter(&onward).collect()).collect();
-        let is_common = |node: &&&str| reach.iter().all(|reached| reached.contains(node));
-        reach[0].iter().filter(is_common).find_map(|node| Some(&self.declared.get(node)?.id))
+        let search = |first: &'c str| Bfs::new(&onward, first).iter(&onward);
+        let firsts = targets(edge);
+        let others: Vec<HashSet<&str>> = firsts[1..].iter().map(|first| search(first).collect()).collect();
+        let mut common = search(firsts[0]).filter(|node| others.iter().all(|reached| reached.contains(node)));
+        common.find_map(|node| Some(&self.declared.get(node)?.id))
     }
 
     fn flaw_in(
