@@ -50,6 +50,7 @@ mod starters;
 mod studio;
 mod subflows;
 mod support;
+mod ticket_workspaces;
 mod tool_calls;
 mod traces;
 mod waves;

@@ -39,6 +39,8 @@ pub(crate) enum Attachment {
     Idle(Run),
     /// The launch names only events that earlier passes covered.
     AlreadyApplied(Run),
+    /// Its workspace is to be removed.
+    Vacate(Run, Arc<Flow>),
     Drive {
         run: Run,
         flow: Arc<Flow>,
@@ -110,6 +112,10 @@ impl Attacher<'_> {
     fn due(&mut self, mut run: Run) -> Result<Attachment> {
         if run.due_at.is_some() && run.pass_open {
             return self.go_on(run);
+        }
+        if run.due_at.is_some() && run.vacates {
+            let (_, flow) = self.compiled.next_for(self.tx, &run)?;
+            return Ok(Attachment::Vacate(run, flow));
         }
         if run.due_at.is_none() || !self.tx.events_are_waiting(run.seq)? {
             (run.due_at, run.lease_until) = (None, None);
@@ -208,6 +214,7 @@ impl Attacher<'_> {
 
     fn seed(&self, run: &mut Run, source: &SourceHash, flow: &Flow, input: Option<&Packed>) -> Result<()> {
         (run.passes, run.pass_open, run.driven_ms, run.request) = (run.passes + 1, true, 0, None);
+        run.vacates = false;
         self.tx.pass_insert(run.latest_pass(), source, input, self.now)?;
         let card = Card::new(ROOT, CardId::entry(&run.id, run.passes), flow.start().clone(), Assignment::default());
         Ok(self.tx.card_save(run.latest_pass(), &card)?)

@@ -2,9 +2,9 @@
 
 use std::fs;
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver};
+use std::sync::mpsc::{self, Receiver, Sender};
 
-use conduit_flow::WorkspaceMode;
+use conduit_flow::{Flow, WorkspaceMode};
 use conduit_store::{
     Allowance, Card, Entry, Home, Journal, Millis, Outcome, ProcessLock, Request, Run, RunId, Store, StoreError, now,
     time_until,
@@ -22,6 +22,7 @@ use crate::lease::{self, Heartbeat};
 use crate::pass::Pass;
 use crate::planner::Patience;
 use crate::services::Services;
+use crate::sighting::dispatch_of;
 use crate::site::Site;
 use crate::slots::Slots;
 use crate::station::{Header, MARKER, Scrutiny, Workshop};
@@ -73,6 +74,12 @@ pub enum Driven {
     AlreadyApplied(Run),
 }
 
+enum Task {
+    Drive(Box<Attached>),
+    Vacate(Run, Arc<Flow>),
+    None(Driven),
+}
+
 struct Attached {
     pass: Pass,
     /// Absent for a pass that is being stopped, which must be possible even if its workspace cannot be made.
@@ -114,6 +121,14 @@ impl Kernel {
         &mut self.store
     }
 
+    pub(crate) fn home(&self) -> &Home {
+        &self.home
+    }
+
+    pub(crate) fn waker(&self) -> Sender<Wake> {
+        self.slots.driver.clone()
+    }
+
     /// Drives the run until it concludes or can go no further. `announced` is called when the outbox has something new.
     pub fn drive(&mut self, id: &RunId, start: &Start, announced: &mut dyn FnMut()) -> Result<Driven> {
         let dir = self.home.run(id);
@@ -122,20 +137,29 @@ impl Kernel {
         }
         fs::create_dir_all(dir.path()).map_err(failed_to("create", dir.path()))?;
         let lock = self.lock(id)?;
-        let Attached { mut pass, site, seeded, was_waiting } = match self.attach(id, start)? {
-            Ok(attached) => attached,
-            Err(idle) => return Ok(idle),
+        // Nothing of an earlier driver's commands may still be running when they are tried again.
+        let end_leftovers = || {
+            conduit_sandbox::kill_marked(MARKER, &dir.path().to_string_lossy());
+            lock.wait_for_sharers().map_err(failed_to("wait for the commands of", dir.path()))
+        };
+        let Attached { mut pass, mut site, seeded, was_waiting } = match self.attach(id, start)? {
+            Task::Drive(attached) => *attached,
+            Task::Vacate(run, flow) => {
+                return end_leftovers().and_then(|()| self.vacate(&run, &flow)).map(Driven::NothingToDo);
+            }
+            Task::None(idle) => return Ok(idle),
         };
         let _pulse = self.heartbeat.keep_alive(dir.driver_lock(), &pass);
         if !seeded {
-            // Nothing of an earlier driver's commands may still be running when they are tried again.
-            conduit_sandbox::kill_marked(MARKER, &dir.path().to_string_lossy());
-            lock.wait_for_sharers().map_err(failed_to("wait for the commands of", dir.path()))?;
+            end_leftovers()?;
         }
         let saved = if seeded { Vec::new() } else { Header::all_in(&dir.replies()) };
         if !saved.is_empty() {
             self.store.write(|tx| pass.book_saved(tx, saved, now()))?;
         }
+        let plot = site.as_ref().and_then(|site| Some((site, site.plot.as_ref()?)));
+        let tenure = plot.map(|(site, plot)| self.move_in(&mut pass, site, plot)).transpose()?;
+        site.take_if(|_| matches!(tenure, Some(None)));
         let workshop = site.map(|site| self.staff(&mut pass, site, start, seeded, was_waiting)).transpose()?;
         self.run_steps(&mut pass, workshop.as_ref(), announced)?;
         if !seeded && matches!(pass.run.outcome, Some(Outcome::Complete | Outcome::Cancelled)) {
@@ -163,7 +187,7 @@ impl Kernel {
         Err(EngineError::RunBusy(id.clone()))
     }
 
-    fn attach(&mut self, id: &RunId, start: &Start) -> Result<Result<Attached, Driven>> {
+    fn attach(&mut self, id: &RunId, start: &Start) -> Result<Task> {
         let Self { home, store, compiled, environment, concurrency, allowance, .. } = self;
         if let Start::Due = start {
             store.read(|tx| compiled.next_for(tx, &find_run(tx, id)?))?;
@@ -173,12 +197,18 @@ impl Kernel {
             let (mut run, flow, seeded) =
                 match (Attacher { tx, id, compiled, allowance: *allowance, now }).attach(start)? {
                     Attachment::Drive { run, flow, seeded } => (run, flow, seeded),
-                    Attachment::Idle(run) => return Ok(Err(Driven::NothingToDo(run))),
-                    Attachment::AlreadyApplied(run) => return Ok(Err(Driven::AlreadyApplied(run))),
+                    Attachment::Idle(run) => return Ok(Task::None(Driven::NothingToDo(run))),
+                    Attachment::Vacate(mut run, flow) => {
+                        run.take_lease(now + lease::term(&flow));
+                        tx.run_save(&run)?;
+                        return Ok(Task::Vacate(run, flow));
+                    }
+                    Attachment::AlreadyApplied(run) => return Ok(Task::None(Driven::AlreadyApplied(run))),
                 };
             let goes_on = !run.request.is_some_and(Request::stops);
             let had_workspace = flow.tracker().is_some() && run.workspace.as_ref().is_some_and(|path| path.exists());
-            let site = goes_on.then(|| Site::choose(home, &run, &flow, environment)).transpose()?;
+            let ticket = dispatch_of(tx, &run, &flow)?.issue;
+            let site = goes_on.then(|| Site::choose(home, &run, &flow, ticket.as_ref(), environment)).transpose()?;
             if let Some(site) = &site {
                 if let (Start::Launch(launch), true, 1) = (start, seeded, run.passes) {
                     check_input_has_room(launch, site)?;
@@ -199,7 +229,7 @@ impl Kernel {
             let patience = if matches!(start, Start::Due) { Patience::SERVED } else { Patience::BY_HAND };
             let mut pass = Pass::open(tx, run, flow, slots, patience, now)?;
             pass.begin_walk(tx, had_workspace, now)?;
-            Ok(Ok(Attached { pass, site, seeded, was_waiting }))
+            Ok(Task::Drive(Box::new(Attached { pass, site, seeded, was_waiting })))
         })
     }
 
@@ -272,21 +302,26 @@ impl Kernel {
             if step.let_go {
                 return Ok(());
             }
-            let renew_at = self.renew_lease(pass);
+            if step.winds_up {
+                self.wind_up(pass);
+                (news, reports) = (Vec::new(), Vec::new());
+                continue;
+            }
+            let renew_at = self.renew_lease(&pass.run, &pass.flow, Some(pass.driven_since));
             (news, reports) = self.wait(step.wake_at.map_or(renew_at, |at| at.min(renew_at)));
         }
     }
 
     /// Returns when to call it again, which is also the backstop for a lost wake-up.
-    fn renew_lease(&mut self, pass: &Pass) -> Millis {
-        let term = lease::term(&pass.flow);
-        let due = pass.run.lease_until.unwrap_or_default() - term / 2;
+    pub(crate) fn renew_lease(&mut self, run: &Run, flow: &Flow, driven_since: Option<Millis>) -> Millis {
+        let term = lease::term(flow);
+        let due = run.lease_until.unwrap_or_default() - term / 2;
         if due > now() {
             return due;
         }
         let renewed = self.store.write::<_, StoreError>(|tx| {
-            let (lease_until, driven_ms) = (Some(now() + term), now() - pass.driven_since);
-            tx.run_save(&Run { lease_until, driven_ms, ..tx.run_reload(&pass.run)? })
+            let (lease_until, driven_ms) = (Some(now() + term), driven_since.map_or(run.driven_ms, |at| now() - at));
+            tx.run_save(&Run { lease_until, driven_ms, ..tx.run_reload(run)? })
         });
         if let Err(error) = renewed {
             tracing::warn!("the lease was not renewed: {error}");
@@ -295,7 +330,7 @@ impl Kernel {
     }
 
     /// Returns all reports that have arrived, so that they share a commit.
-    fn wait(&self, until: Millis) -> (Vec<(u32, News)>, Vec<Ended>) {
+    pub(crate) fn wait(&self, until: Millis) -> (Vec<(u32, News)>, Vec<Ended>) {
         let (first, mut news, mut reports) = (self.wakes.recv_timeout(time_until(until)).ok(), Vec::new(), Vec::new());
         for wake in first.into_iter().chain(self.wakes.try_iter()) {
             match wake {

@@ -54,6 +54,13 @@ impl Environment {
         inherited.clone().filter(|value| !value.is_empty()).or_else(|| self.secret(name)).or(inherited)
     }
 
+    pub(crate) fn values_of(&self, variables: &BTreeMap<String, EnvValue>) -> impl Iterator<Item = (String, String)> {
+        variables.iter().filter_map(|(name, value)| match value {
+            EnvValue::Literal(text) => Some((name.clone(), text.clone())),
+            EnvValue::From(source) => Some((name.clone(), self.passed_on(source)?)),
+        })
+    }
+
     /// The real paths of the files and directories that hold secrets, as far as `flow` and this environment name them.
     pub fn secret_places(&self, flow: &Flow) -> BTreeSet<PathBuf> {
         let names = own_secrets(flow).chain(secrets_passed_on(flow)).chain(self.0.keys().map(String::as_str));
@@ -94,7 +101,7 @@ pub fn own_secrets(flow: &Flow) -> impl Iterator<Item = &str> {
 
 /// The names of the variables that the flow's commands are given.
 pub fn secrets_passed_on(flow: &Flow) -> impl Iterator<Item = &str> {
-    let all = flow.stations.iter().filter_map(|station| station.work.env());
+    let all = flow.stations.iter().filter_map(|station| station.work.env()).chain([&flow.provision.env]);
     all.flat_map(BTreeMap::values).filter_map(|value| match value {
         EnvValue::From(name) => Some(name.as_str()),
         EnvValue::Literal(_) => None,

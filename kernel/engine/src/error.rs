@@ -61,6 +61,12 @@ pub enum EngineError {
     RootIsUserHome(PathBuf),
     #[error("{0} cannot be hidden from an agent that works in place; move it, or use `defaults.workspace: git`")]
     CannotHide(PathBuf),
+    #[error("`workspace.root` cannot be {0}: {1}")]
+    BadWorkspaceRoot(String, String),
+    #[error("the workspace {0} belongs to flow {1}; give each flow a `workspace.root` of its own")]
+    WorkspaceOwned(PathBuf, FlowName),
+    #[error("`hooks.env` names {0}, which a hook could leave where agents read; give hooks a credential of their own")]
+    SecretInHook(String),
     #[error("cannot {doing}: {cause}")]
     Io { doing: String, cause: io::Error },
     #[error("the store would not let card {0} be claimed; `conduit resume` starts again from what is stored")]

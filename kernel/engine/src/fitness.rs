@@ -14,7 +14,8 @@ use crate::reach::{Reach, readable_dirs};
 pub fn check_flow(flow: &Flow, home: &Path, environment: &Environment) -> Result<()> {
     check(flow, &flow.project_root, flow.workspace, environment)?;
     check_inputs(flow, &flow.project_root)?;
-    Reach::new(flow, &flow.project_root, flow.workspace, home, environment).map(drop)
+    let reach = Reach::new(flow, &flow.project_root, flow.workspace, home, environment)?;
+    crate::plots::check(flow, home, &reach, environment)
 }
 
 /// The entries of agents' `bash.allow` that lead to nothing. One in the workspace may yet be built, and is left out.
@@ -48,7 +49,7 @@ pub(crate) fn check(flow: &Flow, root: &Path, mode: WorkspaceMode, environment: 
     let commits = flow.stations.iter().any(|station| matches!(station.work, Work::Commit { .. }));
     if commits && mode == WorkspaceMode::Linked {
         return Err(EngineError::LinkedWorkspace);
-    } else if commits && !root.join(".git").exists() {
+    } else if commits && mode != WorkspaceMode::Provisioned && !root.join(".git").exists() {
         return Err(EngineError::NoRepository(root.canonicalize().unwrap_or(root.to_owned())));
     }
     let works = flow.stations.iter().map(|station| &station.work).filter(|work| work.profile().is_none());
@@ -57,7 +58,7 @@ pub(crate) fn check(flow: &Flow, root: &Path, mode: WorkspaceMode, environment: 
 
 /// Only up to the first command or agent, which may write anything.
 pub(crate) fn check_inputs(flow: &Flow, root: &Path) -> Result<()> {
-    if flow.model_calls().next().is_none() {
+    if flow.model_calls().next().is_none() || flow.workspace == WorkspaceMode::Provisioned {
         return Ok(());
     }
     let outputs = flow.stations.iter().flat_map(|station| &station.outputs).map(|output| &output.path);

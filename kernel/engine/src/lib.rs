@@ -28,6 +28,7 @@ mod news;
 mod pace;
 mod pass;
 mod planner;
+pub mod plots;
 mod provider;
 mod reach;
 mod regions;

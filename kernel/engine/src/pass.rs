@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::mpsc::Sender;
 use std::time::Duration;
 
-use conduit_flow::{Flow, Purpose, Station, StationId, sha256_hex};
+use conduit_flow::{Flow, Hook, Purpose, Station, StationId, sha256_hex};
 use conduit_store::{Card, IntentState, Millis, Outcome, Placement, Request, Run, State, Tx, millis};
 
 use crate::announce::{Announcer, retire_buttons};
@@ -40,6 +40,7 @@ pub(crate) struct Pass {
     /// Whether this driver has changed any card.
     moved: bool,
     pub was_retried: bool,
+    pub owes_after_run: bool,
 }
 
 /// What to do once a step has been committed.
@@ -54,6 +55,8 @@ pub(crate) struct Step {
     pub interrupt: bool,
     pub announced: bool,
     pub wake_at: Option<Millis>,
+    /// The pass would conclude, but for its hook.
+    pub winds_up: bool,
     pub let_go: bool,
 }
 
@@ -82,6 +85,7 @@ impl Pass {
             ledger: Ledger::load(tx, &run, &flow)?,
             closed: HashMap::new(),
             patience,
+            owes_after_run: flow.provision.scripts.contains_key(&Hook::AfterRun),
             run,
             flow,
             board,
@@ -263,6 +267,10 @@ impl Pass {
                 stop: self.run.request,
             };
             match planner::next(&self.flow, &self.board, &conditions) {
+                action if self.owes_after_run && action.concludes() => {
+                    step.winds_up = true;
+                    return Ok(None);
+                }
                 Action::Admit(position) => self.moves(now).admit(position),
                 Action::Orphan(position) => self.moves(now).orphan(position),
                 Action::Claim(position) => self.claim(tx, position, now, step)?,
@@ -326,6 +334,9 @@ impl Pass {
         run.request.take_if(|request| *request != Request::Withdraw || outcome.concludes());
         if outcome.concludes() && tx.events_are_waiting(run.seq)? {
             run.mark_due(tx.events_settle_at(run.seq)?.map_or(now, |at| at.max(now)));
+        }
+        if outcome.concludes() && run.vacates {
+            run.mark_due(now);
         }
         Ok(tx.pass_end(self.board.key, outcome, now)?)
     }

@@ -61,6 +61,12 @@ pub(crate) enum Action {
     LetGo(Outcome, Option<String>),
 }
 
+impl Action {
+    pub fn concludes(&self) -> bool {
+        matches!(self, Action::EndAll(_)) || matches!(self, Action::LetGo(outcome, _) if outcome.concludes())
+    }
+}
+
 pub(crate) fn next(flow: &Flow, board: &Board, conditions: &Conditions) -> Action {
     let root = board.card(ROOT);
     match (root.state, conditions.stop) {

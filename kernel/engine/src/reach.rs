@@ -32,12 +32,13 @@ pub(crate) struct Reach {
     /// What every command may write.
     pub writable: Vec<HostPath>,
     /// That, and what only some may.
-    all: Vec<HostPath>,
+    pub all: Vec<HostPath>,
 }
 
 impl Reach {
     pub fn new(flow: &Flow, root: &Path, mode: WorkspaceMode, home: &Path, environment: &Environment) -> Result<Self> {
-        let has_commands = flow.stations.iter().any(|station| station.work.roams());
+        let has_commands =
+            flow.stations.iter().any(|station| station.work.roams()) || !flow.provision.scripts.is_empty();
         let commits = flow.stations.iter().any(|station| matches!(station.work, Work::Commit { .. }));
         let confines = !flow.security.unconfined && (commits || has_commands);
         let in_place = (mode == WorkspaceMode::InPlace).then(|| HostPath(root.to_owned()));

@@ -13,9 +13,16 @@ use crate::visit::Sight;
 /// What the tracker's source puts in an event.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Dispatch {
-    issue: Option<Ticket>,
+pub(crate) struct Dispatch {
+    pub issue: Option<Ticket>,
     attempt: Option<u32>,
+}
+
+/// Of the run's latest pass.
+pub(crate) fn dispatch_of(tx: &Tx, run: &Run, flow: &Flow) -> Result<Dispatch> {
+    let input = flow.tracker().map(|_| pass_input(tx, run, run.latest_pass())).transpose()?.flatten();
+    let text = input.as_deref().and_then(|bytes| conduit_flow::decode_text(bytes).ok());
+    Ok(text.and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default())
 }
 
 fn fresh(flow: &Flow, ticket: Option<Ticket>, attempt: u32) -> Option<Box<Walk>> {
@@ -44,10 +51,7 @@ impl Pass {
             return Ok(());
         }
         if self.board.card(ROOT).walk.is_none() {
-            let input = flow.tracker().map(|_| pass_input(tx, &self.run, self.board.key)).transpose()?.flatten();
-            let text = input.as_deref().and_then(|bytes| conduit_flow::decode_text(bytes).ok());
-            let Dispatch { issue, attempt } =
-                text.and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default();
+            let Dispatch { issue, attempt } = dispatch_of(tx, &self.run, &flow)?;
             let saved = issue.as_ref().filter(|_| had_workspace).map(|it| checkpoint(tx, &self.run, &flow, it));
             let mut walk = fresh(&flow, issue, attempt.unwrap_or(1));
             if let Some((new, Card { station, walk: Some(old), .. })) = walk.as_mut().zip(saved.transpose()?.flatten())
@@ -97,16 +101,21 @@ impl Pass {
         };
         let branches = walk.branches.iter().filter_map(|id| self.board.find(id)?.walk.as_deref());
         if !branches.chain([walk]).any(has_seen) {
-            let why = format!("{} has been moved to {}, so the card starts again", ticket.identifier, ticket.state);
-            let (entry, walk) = (self.flow.start().clone(), fresh(&self.flow, Some(ticket), walk.attempt));
-            self.board.note(now, "invalidated", Some(ROOT), why);
-            for position in self.board.positions_where(|card| !card.state.is_finished()) {
-                let left = self.board.card(position).station.clone();
-                self.board.record_mut(position, &left).visit_open = false;
-                self.moves(now).set(position, State::Scrapped);
-            }
-            self.board.update(ROOT, |card| (card.station, card.state, card.walk) = (entry, State::Waiting, walk));
+            let why = format!("{} has been moved to {}", ticket.identifier, ticket.state);
+            self.start_again(Some(ticket), why, now);
         }
         Ok(())
+    }
+
+    pub fn start_again(&mut self, ticket: Option<Ticket>, why: String, now: Millis) {
+        let attempt = self.board.card(ROOT).walk.as_ref().map_or(1, |walk| walk.attempt);
+        let (entry, walk) = (self.flow.start().clone(), fresh(&self.flow, ticket, attempt));
+        self.board.note(now, "invalidated", Some(ROOT), format!("{why}, so the card starts again"));
+        for position in self.board.positions_where(|card| !card.state.is_finished()) {
+            let left = self.board.card(position).station.clone();
+            self.board.record_mut(position, &left).visit_open = false;
+            self.moves(now).set(position, State::Scrapped);
+        }
+        self.board.update(ROOT, |card| (card.station, card.state, card.walk) = (entry, State::Waiting, walk));
     }
 }

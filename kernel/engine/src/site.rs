@@ -3,19 +3,22 @@
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
-use conduit_flow::{Flow, WorkspaceMode};
+use conduit_flow::{Flow, Ticket, WorkspaceMode};
 use conduit_sandbox::{Policy, Tier};
 use conduit_store::{Home, Run, RunDir};
 
 use crate::environment::Environment;
 use crate::error::{EngineError, Result, failed_to};
 use crate::logs::Logs;
+use crate::plots::{self, Plot};
 use crate::reach::Reach;
 
 pub(crate) struct Site {
     pub mode: WorkspaceMode,
     pub project_root: PathBuf,
     pub workspace: PathBuf,
+    /// What the workspace is in, if hooks fill it.
+    pub plot: Option<Plot>,
     pub dir: RunDir,
     pub home: Home,
     /// The variable and the directory of each of the flow's caches.
@@ -26,17 +29,33 @@ pub(crate) struct Site {
 }
 
 impl Site {
-    pub fn choose(home: &Home, run: &Run, flow: &Flow, environment: &Environment) -> Result<Self> {
+    pub fn choose(
+        home: &Home,
+        run: &Run,
+        flow: &Flow,
+        ticket: Option<&Ticket>,
+        environment: &Environment,
+    ) -> Result<Self> {
         let mode = if run.in_place_root.is_some() { WorkspaceMode::InPlace } else { flow.workspace };
         let root = run.in_place_root.as_ref().unwrap_or(&flow.project_root);
         let project_root = root.canonicalize().map_err(failed_to("use the project root", root))?;
         crate::fitness::check(flow, &project_root, mode, environment)?;
         let dir = home.run(&run.id);
+        let (reach, mut plot) = (Reach::new(flow, &project_root, mode, home.path(), environment)?, None);
+        let workspace = match mode {
+            WorkspaceMode::InPlace => project_root.clone(),
+            WorkspaceMode::Linked | WorkspaceMode::Git => dir.workspace(),
+            WorkspaceMode::Provisioned => {
+                plots::check(flow, home.path(), &reach, environment)?;
+                plot.insert(plots::choose(home, run, flow, ticket, environment)?).workspace()
+            }
+        };
         Ok(Self {
             mode,
-            workspace: if mode == WorkspaceMode::InPlace { project_root.clone() } else { dir.workspace() },
+            workspace,
+            plot,
             caches: flow.caches.iter().map(|name| (name.clone(), home.cache(&run.flow, name))).collect(),
-            reach: Reach::new(flow, &project_root, mode, home.path(), environment)?,
+            reach,
             _root_lock: (mode == WorkspaceMode::InPlace).then(|| lock_root(&project_root)).transpose()?,
             logs: Logs::new(dir.logs()),
             home: home.clone(),
@@ -66,7 +85,7 @@ impl Site {
 }
 
 /// The lock is on the directory itself, so it also keeps out runs from other homes.
-fn lock_root(root: &Path) -> Result<File> {
+pub(crate) fn lock_root(root: &Path) -> Result<File> {
     let dir = File::open(root).map_err(failed_to("open", root))?;
     match dir.try_lock() {
         Ok(()) => Ok(dir),

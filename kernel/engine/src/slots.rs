@@ -110,7 +110,7 @@ impl Slot {
 }
 
 pub(crate) struct Slots {
-    driver: Sender<Wake>,
+    pub driver: Sender<Wake>,
     started: HashMap<u32, Slot>,
 }
 

@@ -59,8 +59,11 @@ impl Display for Outline<'_> {
             WorkspaceMode::Linked => "each run's own, over",
             WorkspaceMode::Git => "each run's own clone of",
             WorkspaceMode::InPlace => "in place, in",
+            WorkspaceMode::Provisioned => "each ticket's own, with nothing of",
         };
         row(f, "workspace", format_args!("{workspace} {}", flow.project_root.display()))?;
+        row(f, "kept in", joined(&flow.provision.root, ""))?;
+        row(f, "hooks", joined(flow.provision.scripts.keys(), ", "))?;
         let (wall_clock, attempts) = (flow.budgets.wall_clock, flow.budgets.attempts_max);
         row(f, "budgets", format_args!("{wall_clock:?} a pass, {attempts} attempts a station"))?;
         row(f, "a run", flow.budgets.run)?;

@@ -11,6 +11,7 @@ use crate::conversation::{Delivery, HoldTimeout};
 use crate::harness::Profile;
 use crate::money::{Limit, Usd};
 use crate::names::{FlowName, RelPath, StationId};
+use crate::provision::Provision;
 use crate::routing::{Routing, Yield};
 use crate::source::Source;
 use crate::state::StateTable;
@@ -27,6 +28,7 @@ pub struct Flow {
     pub version: u32,
     pub project_root: PathBuf,
     pub workspace: WorkspaceMode,
+    pub provision: Provision,
     /// In an order in which every station follows those that lead to it; the first is the entry.
     pub stations: Vec<Station>,
     pub state: StateTable,
@@ -147,6 +149,8 @@ pub enum WorkspaceMode {
     Git,
     /// The project root itself.
     InPlace,
+    /// An empty directory, which the flow's hooks fill.
+    Provisioned,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -38,6 +38,7 @@ CREATE TABLE runs (
     failures INTEGER NOT NULL DEFAULT 0,
     release_at BIGINT,
     allowance TEXT,
+    vacates BOOLEAN NOT NULL DEFAULT FALSE,
     idle_since BIGINT
 );
 CREATE INDEX runs_idle ON runs ((run_key IS NULL AND managed), idle_since) WHERE idle_since IS NOT NULL;

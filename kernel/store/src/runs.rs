@@ -104,6 +104,8 @@ pub struct Run {
     /// Set while it has let go to wait until then.
     pub release_at: Option<Millis>,
     pub allowance: Allowance,
+    /// Its workspace is to be removed once no pass is open.
+    pub vacates: bool,
 }
 
 /// Budgets that a person has given a run, in place of its flow's.
@@ -135,7 +137,8 @@ macro_rules! select_runs {
     ($rest:literal) => {
         concat!(
             "SELECT seq, id, flow, managed, run_key, in_place_root, workspace, created_at, passes, pass_open, driven_ms,
-                    outcome, reason, due_at, fence, lease_until, request, failures, origin, release_at, allowance
+                    outcome, reason, due_at, fence, lease_until, request, failures, origin, release_at, allowance,
+                    vacates
              FROM runs ",
             $rest
         )
@@ -165,6 +168,7 @@ fn read_run(row: &Row) -> rusqlite::Result<Run> {
         origin: row.json(18)?,
         release_at: row.get(19)?,
         allowance: row.json::<Option<_>>(20)?.unwrap_or_default(),
+        vacates: row.get(21)?,
     })
 }
 
@@ -226,7 +230,7 @@ impl Tx<'_> {
         self.change(
             "UPDATE runs SET managed = ?2, workspace = ?3, passes = ?4, pass_open = ?5, driven_ms = ?6, outcome = ?7,
                              reason = ?8, due_at = ?9, fence = ?10, lease_until = ?11, request = ?12, failures = ?13,
-                             origin = ?14, release_at = ?15, allowance = ?16
+                             origin = ?14, release_at = ?15, allowance = ?16, vacates = ?17
              WHERE seq = ?1",
             params![
                 run.seq.0,
@@ -244,7 +248,8 @@ impl Tx<'_> {
                 run.failures,
                 run.origin.as_ref().map(to_json).transpose()?,
                 run.release_at,
-                (run.allowance != Allowance::default()).then(|| to_json(&run.allowance)).transpose()?
+                (run.allowance != Allowance::default()).then(|| to_json(&run.allowance)).transpose()?,
+                run.vacates
             ],
         )
         .map(drop)
@@ -266,6 +271,11 @@ impl Tx<'_> {
     pub fn runs_queued_count(&self, flow: &FlowName, limit: u32, now: Millis) -> Result<u32> {
         let sql = "SELECT count(*) FROM (SELECT 1 FROM runs WHERE flow = ?1 AND due_at <= ?3 LIMIT ?2) AS head";
         self.one(sql, params![flow.as_str(), limit, now], |row| row.get(0))
+    }
+
+    pub fn workspaces_of(&self, flow: &FlowName) -> Result<Vec<PathBuf>> {
+        let sql = "SELECT workspace FROM runs WHERE flow = ?1 AND workspace IS NOT NULL";
+        self.all(sql, [flow.as_str()], |row| row.parsed(0))
     }
 
     pub fn runs_leased(&self) -> Result<Vec<Run>> {

@@ -233,6 +233,8 @@ fn may_empty(tx: &Tx, pass: PassKey) -> Result<bool> {
 
 fn forget_run(tx: &Tx, files: &Files, aged: &Aged) -> Result<bool> {
     let run = tx.run_get(aged.run)?;
-    let may = !tx.run_has_remains(run.seq)? && is_at_rest(tx, &run)? && files.drop_run(&run.id);
+    // Only the run knows where a workspace outside the home is.
+    let keeps_plot = crate::plots::recorded(&run).is_some_and(|plot| !files.holds(&plot.0));
+    let may = !keeps_plot && !tx.run_has_remains(run.seq)? && is_at_rest(tx, &run)? && files.drop_run(&run.id);
     Ok(may && tx.run_forget(&run).map(|()| true)?)
 }

@@ -237,10 +237,7 @@ impl Workshop {
         visit: &Visit,
     ) -> Result<BTreeMap<String, String>, Setback> {
         let mut env = self.base_env.clone();
-        env.extend(variables.iter().filter_map(|(name, value)| match value {
-            EnvValue::Literal(text) => Some((name.clone(), text.clone())),
-            EnvValue::From(source) => Some((name.clone(), self.environment.passed_on(source)?)),
-        }));
+        env.extend(self.environment.values_of(variables));
         let file = |name, content: Option<String>| {
             let path = content.map(|content| self.hand_in(name, visit, content + "\n")).transpose()?;
             Ok(path.map_or("/dev/null".to_owned(), |path| path.to_string_lossy().into_owned()))
@@ -317,7 +314,7 @@ impl Workshop {
 }
 
 /// What a program prints may go into alerts and the journal, but the secrets that it was given may not.
-pub(super) fn mask(environment: &Environment, variables: &BTreeMap<String, EnvValue>, text: &str) -> String {
+pub(crate) fn mask(environment: &Environment, variables: &BTreeMap<String, EnvValue>, text: &str) -> String {
     let secrets = variables.values().filter_map(|value| match value {
         EnvValue::From(source) => environment.passed_on(source).filter(|secret| secret.len() >= SECRET_BYTES_MIN),
         EnvValue::Literal(_) => None,
@@ -334,7 +331,7 @@ pub(super) fn mask(environment: &Environment, variables: &BTreeMap<String, EnvVa
 }
 
 /// Each on a new line.
-pub(super) fn last_lines(text: &str) -> String {
+pub(crate) fn last_lines(text: &str) -> String {
     let lines: Vec<&str> = text.lines().filter(|line| !line.trim().is_empty()).collect();
     lines.iter().rev().take(QUOTED_LINES_MAX).rev().flat_map(|line| ["\n", line]).collect()
 }

@@ -39,9 +39,10 @@ use crate::slots::Hands;
 use crate::visit::{Product, Report, Setback, Verdict, Visit};
 use crate::workspace::Workspace;
 pub(crate) use ask::NO_SELECTION;
-pub(crate) use command::MARKER;
+pub(crate) use command::{MARKER, last_lines, mask};
 pub(crate) use receipt::Header;
 pub(crate) use results::UNFINISHED;
+pub(crate) use setup::hook_job;
 pub(crate) use stamp::Scrutiny;
 
 /// What all attempts of one pass share.

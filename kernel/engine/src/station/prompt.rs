@@ -152,7 +152,7 @@ impl Workshop {
         let is_unchanged = match self.site.mode {
             WorkspaceMode::Linked => !self.space.is_own(path.as_path()),
             WorkspaceMode::InPlace => true,
-            WorkspaceMode::Git => self.space.matches_project(path.as_path()),
+            WorkspaceMode::Git | WorkspaceMode::Provisioned => self.space.matches_project(path.as_path()),
         };
         !file.in_card_dir
             && is_unchanged

@@ -6,9 +6,11 @@ use std::io::{self, BufWriter, Write};
 use std::path::Path;
 use std::sync::Arc;
 
-use conduit_flow::{Cwd, Flow, WorkspaceMode};
+use conduit_flow::{Cwd, Flow, Hook, Ticket, WorkspaceMode};
+use conduit_sandbox::Job;
 use conduit_store::{PassKey, Run, Tx};
 
+use super::command::{plain_job, ticket_variables};
 use super::{MARKER, Workshop, git, leftovers};
 use crate::environment::Environment;
 use crate::error::{Result, failed_to};
@@ -108,6 +110,35 @@ impl Workshop {
         }
         input.map_or(Ok(()), |(path, content)| self.space.ensure_content(path, content))
     }
+}
+
+pub(crate) fn hook_job(
+    hook: Hook,
+    script: &str,
+    run: &Run,
+    flow: &Flow,
+    site: &Site,
+    ticket: Option<&Ticket>,
+    environment: &Environment,
+) -> Result<Job> {
+    let (policy, mut env) = (site.prepare(flow)?, base_env(run, flow, site, environment));
+    // Those files are written once the workspace is ready.
+    env.retain(|name, _| !["CONDUIT_INPUT", "CONDUIT_EVENTS"].contains(&name.as_str()));
+    env.extend(environment.values_of(&flow.provision.env));
+    if let Some(ticket) = ticket {
+        let path = site.dir.inbox().join("issue");
+        fs::write(&path, format!("{}\n", serde_json::json!(ticket))).map_err(failed_to("write", &path))?;
+        env.extend(ticket_variables(ticket).chain([("CONDUIT_ISSUE".to_owned(), path.to_string_lossy().into_owned())]));
+    }
+    Ok(Job {
+        program: "bash".to_owned(),
+        args: vec!["-lc".to_owned(), script.to_owned()],
+        env,
+        timeout: flow.provision.timeout,
+        network: flow.provision.network,
+        policy,
+        ..plain_job(site, site.workspace.clone(), format!("pass {}, hook {hook}", run.passes))
+    })
 }
 
 fn base_env(run: &Run, flow: &Flow, site: &Site, environment: &Environment) -> BTreeMap<String, String> {

@@ -12,7 +12,7 @@ mod station;
 use serde_json::{Value, json};
 
 use crate::load::Vendors;
-use shapes::{choice, count, either, flag, list, map, number, object, text};
+use shapes::{anything, choice, count, either, flag, list, map, number, object, text};
 
 pub fn flow(vendors: Vendors) -> Value {
     let channels = object([
@@ -30,6 +30,8 @@ pub fn flow(vendors: Vendors) -> Value {
         ("state", graph::state(), "Typed values that stations write and edges read"),
         ("edges", graph::edges(), "Where a card goes after each station; the first that applies is taken"),
         ("entry", text(), "With `edges`: the first station, or `__start__`"),
+        ("workspace", object([("root", text(), "Holds a directory for each ticket")]), "Where tickets are worked on"),
+        ("hooks", hooks(), "Shell scripts that fill and tend a workspace, which then starts empty"),
         ("budgets", budgets(), "Limits on tokens, dollars and time"),
         ("defaults", defaults(), "Settings for all stations"),
         ("security", security(), "What commands may touch"),
@@ -89,6 +91,17 @@ fn retention() -> Value {
         ("dedup_days", number(), "The ids of events; 30 by default"),
         ("subject_days", number(), "A keyed run's pass counter and spend; 730 by default"),
         ("max_size_mb", count(), "Past this size of the home, things go early; 10240 by default"),
+    ])
+}
+
+fn hooks() -> Value {
+    object([
+        ("after_create", text(), "Once, in the new workspace; a failure ends the pass"),
+        ("before_run", text(), "As each pass begins; a failure ends the pass"),
+        ("after_run", text(), "As each pass ends"),
+        ("before_remove", text(), "When the ticket has reached a terminal state"),
+        ("timeout_ms", count(), "For each hook; 60000 by default"),
+        ("env", either(list(text()), map(anything())), "More variables for the hooks"),
     ])
 }
 

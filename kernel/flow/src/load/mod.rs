@@ -20,6 +20,7 @@ mod ingress;
 mod lower;
 mod output_schema;
 mod profiles;
+mod provision;
 mod rework;
 mod roots;
 mod skip;
@@ -147,6 +148,8 @@ const TOP_KEYS: &[&str] = &[
     "state",
     "edges",
     "entry",
+    "workspace",
+    "hooks",
 ];
 const DEFAULTS_KEYS: &[&str] = &[
     "cap_policy",
@@ -196,6 +199,9 @@ fn flow(root: Cursor, mut context: Context) -> Option<Flow> {
 
     let modes = [("per_run", WorkspaceMode::Linked), ("git", WorkspaceMode::Git), ("shared", WorkspaceMode::InPlace)];
     let workspace = defaults.get("workspace").and_then(|at| at.choice(&modes)).unwrap_or(WorkspaceMode::Linked);
+    let provision = provision::read(top, defaults, &context);
+    let workspace = if provision.is_some() { WorkspaceMode::Provisioned } else { workspace };
+    let hook_timeouts = Vec::from_iter(provision.iter().flat_map(|it| it.scripts.keys().map(|_| it.timeout)));
     let numbered = || stations.iter().flatten().enumerate();
     let works = || stations.iter().flatten().map(|station| &station.work);
     let shares_a_directory = workspace == WorkspaceMode::InPlace
@@ -213,7 +219,8 @@ fn flow(root: Cursor, mut context: Context) -> Option<Flow> {
     Some(Flow {
         version: top.get("flow_version").and_then(|at| at.integer(0..=u32::MAX)).unwrap_or(1),
         workspace,
-        budgets: stated.allowing_for(works().filter_map(|work| work.timeout())),
+        provision: provision.unwrap_or_default(),
+        budgets: stated.allowing_for(works().filter_map(|work| work.timeout()).chain(hook_timeouts)),
         concurrency: defaults.get("concurrency").and_then(|at| at.integer(1..=CONCURRENCY_MAX)).unwrap_or(1),
         on_dep_scrap: defaults.get("on_dep_scrap").and_then(|at| at.choice(&dependents)).unwrap_or(OnDepScrap::Hold),
         tags_assets: overall.tags_assets,
