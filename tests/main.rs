@@ -55,4 +55,5 @@ mod tool_calls;
 mod traces;
 mod waves;
 mod webhook_out;
+mod workflows;
 mod workspaces;

@@ -17,6 +17,7 @@ const PACKAGE_MARK: &str = "/usr/lib/tmpfiles.d/conduit.conf";
 pub struct HomePath {
     /// By `--home` or `CONDUIT_HOME`.
     pub chosen: Option<PathBuf>,
+    is_by_flag: bool,
 }
 
 fn variable(name: &str) -> Option<PathBuf> {
@@ -38,7 +39,12 @@ fn service_home() -> Result<Option<PathBuf>, Usage> {
 
 impl HomePath {
     pub fn new(flag: Option<PathBuf>) -> Self {
-        Self { chosen: flag.or_else(|| variable("CONDUIT_HOME")) }
+        Self { is_by_flag: flag.is_some(), chosen: flag.or_else(|| variable("CONDUIT_HOME")) }
+    }
+
+    /// With a manifest's `runtime_dir` in place of anything but the flag.
+    pub fn or_in(&self, runtime_dir: Option<PathBuf>) -> Self {
+        Self { chosen: runtime_dir.filter(|_| !self.is_by_flag).or(self.chosen.clone()), ..*self }
     }
 
     pub fn path(&self) -> Result<PathBuf, Usage> {

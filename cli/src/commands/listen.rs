@@ -14,7 +14,7 @@ use crate::serving::{ListenerCard, Options, self_named};
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("source").required(true).args(["manifest", "flows"])))]
 pub struct Args {
-    /// A conduit.yaml that lists the flows
+    /// A conduit.yaml or flows.yaml that lists the flows
     #[arg(long, value_name = "FILE")]
     manifest: Option<PathBuf>,
     /// The flows to serve; without a name, a flow goes by its own
@@ -34,6 +34,7 @@ pub fn run(args: Args, home: &HomePath) -> anyhow::Result<Exit> {
         Some(path) => manifest_or_last_good(path, home)?,
         None => Manifest::of(named_flows(&args.flows)?),
     };
+    let home = home.or_in(manifest.runtime_dir.clone());
     let mut settings = args.options.settings(manifest, Mode::Live)?;
     settings.manifest = path;
     settings.tolerate_broken_flows = args.manifest.is_some();

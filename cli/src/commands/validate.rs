@@ -45,12 +45,12 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
             }
         }
     }
-    for rejected @ Rejected { path, problems, .. } in &rejections {
+    for rejected @ Rejected { problems, .. } in &rejections {
         if !args.json {
             out::note(rejected);
         }
         for it in problems.iter().filter(|_| args.json) {
-            let file = path.to_string_lossy();
+            let file = it.file.to_string_lossy();
             out.json(&json!({ "file": file, "line": it.line, "code": it.code, "message": it.message, "fix": it.fix }))?;
         }
     }

@@ -57,6 +57,7 @@ impl Pass {
     fn enter_call(&mut self, tx: &Tx, position: Position, station: &StationId, call: Call, now: Millis) -> Result<()> {
         if tx.call_record(&self.run, position, station, &call, now)? {
             self.ledger.add(&self.flow, position, station, call.charge);
+            self.count_cost(tx, position, station, call.charge.usd, now)?;
             let detail = describe_call(&call);
             self.board.note(now, "model_call", Some(position), detail).call = Some(Box::new(call));
         }

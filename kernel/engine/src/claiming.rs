@@ -13,7 +13,7 @@ use crate::pass::{Pass, Step};
 use crate::planner::Closure;
 use crate::station::leftovers;
 use crate::survivors::Survivors;
-use crate::visit::Visit;
+use crate::visit::{Setback, Visit};
 
 /// One card's rate limit holds up the others for no longer than this. After that they find out for themselves.
 const SHARED_PAUSE_MAX_MS: Millis = 60_000;
@@ -50,6 +50,8 @@ impl Pass {
             self.moves(now).scrap_wave(&format!("wave_budget: {why}; {RAISE}"));
         } else if let Some(why) = self.ledger.stops_card(&flow, position, station) {
             self.moves(now).stop(position, State::Scrapped, format!("card_budget: {why}; {RAISE}"));
+        } else if let Some(why) = self.cost_forbids(position, station) {
+            self.moves(now).fail(position, station, Setback::Broken(why));
         } else if let Some(closure) = self.closure(tx, station, now, step)? {
             self.closed.insert(station.id.clone(), closure);
         } else {
@@ -138,10 +140,10 @@ impl Pass {
             correction: card.correction.clone(),
             is_rework: card.rework_count > 0
                 && (station.track == Track::Detour || card.record().is_some_and(|it| it.checkpoint.is_some())),
-            usd_left: station
-                .work
-                .profile()
-                .and_then(|_| self.ledger.usd_left(&self.run, &self.flow, position, station, self.harnesses_at_once())),
+            usd_left: station.work.profile().and_then(|_| {
+                let shared = self.ledger.usd_left(&self.run, &self.flow, position, station, self.harnesses_at_once());
+                shared.into_iter().chain(self.cost_left(position)).min()
+            }),
             idempotency_key,
             walk: card.walk.as_ref().or(self.board.card(ROOT).walk.as_ref()).cloned(),
             lineage: station.work.agent().map(|_| lineage(card)).unwrap_or_default(),

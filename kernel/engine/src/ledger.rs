@@ -11,6 +11,7 @@ use crate::board::{Position, ROOT};
 #[derive(Default)]
 pub(crate) struct Ledger {
     run: Charge,
+    pub pass: Usd,
     wave: Charge,
     cards: HashMap<Position, Charge>,
     /// By the card that entered the subflow.
@@ -45,6 +46,7 @@ impl Ledger {
     pub fn add(&mut self, flow: &Flow, card: Position, station: &StationId, charge: Charge) {
         let add = |total: &mut Charge| *total = *total + charge;
         add(&mut self.run);
+        self.pass = self.pass + charge.usd;
         add(self.cards.entry(card).or_default());
         if card != ROOT {
             add(&mut self.wave);

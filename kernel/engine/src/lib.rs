@@ -13,6 +13,7 @@ mod booking;
 mod claiming;
 mod consulting;
 pub mod control;
+pub mod cost_budget;
 mod driver;
 mod environment;
 mod error;

@@ -41,7 +41,9 @@ impl Moves<'_> {
     /// Begins a new visit, unless the last one here had no result: an effect that is in doubt has to keep its key.
     fn enter(&mut self, position: Position, station: &StationId) {
         let record = self.board.record_mut(position, station);
-        record.visit += u32::from(!std::mem::replace(&mut record.visit_open, true));
+        if !std::mem::replace(&mut record.visit_open, true) {
+            (record.visit, record.spent) = (record.visit + 1, Default::default());
+        }
         if matches!(record.standing, Standing::Current | Standing::Skipped) {
             record.standing = Standing::Owed;
         }

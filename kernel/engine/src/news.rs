@@ -40,6 +40,7 @@ impl Pass {
         let Some(station) = flow.station(&self.board.card(position).station) else { return Ok(()) };
         let is_spent = now >= self.driven_since + millis(self.wall_clock())
             || ledger.stops_run(&self.run, &flow).is_some()
+            || self.cost_forbids(position, station).is_some()
             || ledger.stops_card(&flow, position, station).is_some()
             || (position != ROOT && ledger.spends_wave(&flow).is_some());
         if !is_spent {

@@ -209,6 +209,9 @@ impl Pass {
             self.take_sight(tx, position, sight, now)?;
         }
         match report {
+            Ok(_) if let Some(why) = self.cost_voids(position, station) => {
+                self.moves(now).fail(position, station, Setback::Broken(why))
+            }
             Ok(product) => step.announced |= self.accept(tx, position, station, product, now)?,
             Err(Setback::Asks(question, files)) => step.announced |= self.put(tx, position, *question, &files, now)?,
             Err(setback @ Setback::PutOff { is_rate_limit, .. }) => {

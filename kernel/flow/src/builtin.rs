@@ -2,10 +2,14 @@
 
 use serde::Serialize;
 
+use crate::template::Template;
+
 #[derive(Clone, Debug, Serialize)]
 pub enum Builtin {
     /// Whether any comment on the ticket starts with `marker`.
     HasPlan { marker: String, key: String },
+    /// Puts its text on the ticket.
+    Comment(Template),
     /// Says on the ticket what a check has found.
     RecordValidation(Validation),
 }
@@ -25,6 +29,7 @@ impl Builtin {
     pub fn writes(&self) -> Vec<String> {
         match self {
             Builtin::HasPlan { key, .. } => vec![key.clone()],
+            Builtin::Comment(_) => Vec::new(),
             Builtin::RecordValidation(validation) => validation.key.iter().cloned().collect(),
         }
     }
@@ -32,13 +37,14 @@ impl Builtin {
     pub fn name(&self) -> &'static str {
         match self {
             Builtin::HasPlan { .. } => "has_plan",
+            Builtin::Comment(_) => "comment",
             Builtin::RecordValidation(_) => "record_validation",
         }
     }
 
     pub fn edits_workspace(&self) -> bool {
         match self {
-            Builtin::HasPlan { .. } | Builtin::RecordValidation(_) => false,
+            Builtin::HasPlan { .. } | Builtin::Comment(_) | Builtin::RecordValidation(_) => false,
         }
     }
 }

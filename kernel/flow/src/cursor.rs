@@ -20,7 +20,7 @@ pub(crate) fn read_document<T>(path: &Path, text: &str, read: impl FnOnce(Cursor
     let mut problems = Vec::new();
     let root = yaml::parse(text, &mut problems).map_err(|problem| Rejected::new(path, text, vec![problem]))?;
     let problems = RefCell::new(problems);
-    let value = read(Cursor { node: &root, name: "the file", problems: &problems });
+    let value = read(Cursor::root(&root, &problems));
     let problems = problems.into_inner();
     value.filter(|_| problems.is_empty()).ok_or_else(|| Rejected::new(path, text, problems))
 }
@@ -40,6 +40,14 @@ pub(crate) struct Fields<'a> {
 }
 
 impl<'a> Cursor<'a> {
+    pub fn root(node: &'a Node, problems: &'a RefCell<Vec<Problem>>) -> Self {
+        Self { node, name: "the file", problems }
+    }
+
+    pub fn node(self) -> &'a Node {
+        self.node
+    }
+
     pub fn report(self, code: Code, message: impl Into<String>, fix: impl Into<String>) {
         self.problems.borrow_mut().push(Problem::new(code, self.node.span.clone(), message, fix));
     }
@@ -284,12 +292,15 @@ fn listed(names: &[&str]) -> String {
 }
 
 pub(crate) fn suggestion(given: &str, known: &[&str]) -> String {
+    nearest(given, known)
+        .map_or_else(|| format!("use one of {}", listed(known)), |name| format!("did you mean `{name}`?"))
+}
+
+/// The name that `given` is probably a slip for.
+pub(crate) fn nearest<'n>(given: &str, known: &[&'n str]) -> Option<&'n str> {
     // Bounds the work on a file with thousands of wrong names.
     const COMPARED_MAX: usize = 200;
     let given = given[..given.floor_char_boundary(64)].to_lowercase();
     let scored = known.iter().take(COMPARED_MAX).map(|name| (strsim::jaro_winkler(&given, name), name));
-    match scored.max_by(|a, b| a.0.total_cmp(&b.0)) {
-        Some((score, name)) if score >= 0.8 => format!("did you mean `{name}`?"),
-        _ => format!("use one of {}", listed(known)),
-    }
+    scored.max_by(|a, b| a.0.total_cmp(&b.0)).filter(|(score, _)| *score >= 0.8).map(|(_, name)| *name)
 }

@@ -71,6 +71,9 @@ impl Display for Outline<'_> {
         let wave = Some(flow.budgets.wave.to_string()).filter(|limit| !limit.is_empty());
         row(f, "a wave", joined(wave.into_iter().chain(dispatches), " or "))?;
         row(f, "a card", flow.budgets.card)?;
+        row(f, "a visit", joined(flow.cost_budget.visit, ""))?;
+        row(f, "a pass", joined(flow.cost_budget.pass, ""))?;
+        row(f, "a listener", joined(flow.cost_budget.process, ""))?;
         row(f, "a day", joined(flow.budgets.daily, ""))?;
         row(f, "manifest", joined(flow.source.manifest.iter().map(|path| path.display()), ""))?;
         row(f, "runs at once", joined(flow.max_concurrent_runs, ""))?;

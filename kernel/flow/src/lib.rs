@@ -31,6 +31,7 @@ mod template;
 mod ticket;
 mod tracker;
 mod work;
+mod workflow;
 mod yaml;
 
 pub use agent::*;

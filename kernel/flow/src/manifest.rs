@@ -5,13 +5,15 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use crate::cursor::{Cursor, read_document};
-use crate::load::Vendors;
+use crate::load::{Vendors, file_in};
+use crate::model::HostPath;
 use crate::names::FlowName;
-use crate::problem::{Code, Rejected};
+use crate::problem::Rejected;
 use crate::providers::ModelSettings;
 use crate::retention::Retention;
 use crate::source::read_text;
 use crate::tracker::Gates;
+use crate::workflow::listing;
 
 #[derive(Debug, Default)]
 pub struct Manifest {
@@ -20,6 +22,8 @@ pub struct Manifest {
     pub flows: Vec<(FlowName, PathBuf)>,
     /// They replace the gates of these flows' trackers.
     pub gates: BTreeMap<FlowName, Gates>,
+    /// The listener's home, unless `--home` names one.
+    pub runtime_dir: Option<PathBuf>,
     pub global_alert_channel: Option<String>,
     pub max_concurrent_runs: Option<u32>,
     pub retention: Retention,
@@ -38,25 +42,26 @@ impl Manifest {
         let text = read_text(path).map_err(|error| Rejected::unreadable(path, error))?;
         let dir = path.parent().unwrap_or(Path::new(""));
         read_document(path, &text, |root| {
-            let known =
-                ["flows", "global_alert_channel", "max_concurrent_runs", "providers", "prices", "budgets", "retention"];
+            let known = [
+                "flows",
+                "global_alert_channel",
+                "max_concurrent_runs",
+                "providers",
+                "prices",
+                "budgets",
+                "retention",
+                "runtime_dir",
+            ];
             let top = root.fields(&known, &["forge"])?;
-            let mut gates = BTreeMap::new();
-            let flow = |entry: Cursor| match entry.name.parse::<FlowName>() {
-                Ok(name) if entry.is_map() => {
-                    let fields = entry.fields(&["path", "assignee", "labels"], &[])?;
-                    gates.insert(name.clone(), Gates::read(fields, "labels"));
-                    Some((name, dir.join(fields.require("path")?.text()?)))
-                }
-                Ok(name) => Some((name, dir.join(entry.text()?))),
-                Err(error) => entry.fail(Code::InvalidValue, "the flow's name is not valid", error.to_string()),
-            };
+            let listed = top.get("flows").map(|at| listing::read(at, dir)).unwrap_or_default();
+            let runtime_dir = top.text("runtime_dir").map(|it| HostPath(it.into()));
             Some(Self {
                 path: path.canonicalize().ok(),
                 global_alert_channel: top.get("global_alert_channel").and_then(Cursor::text).map(str::to_owned),
                 max_concurrent_runs: top.get("max_concurrent_runs").and_then(Cursor::count),
-                flows: top.get("flows").into_iter().flat_map(Cursor::entries).filter_map(flow).collect(),
-                gates,
+                flows: listed.iter().map(|it| (it.name.clone(), it.path.clone())).collect(),
+                gates: listed.into_iter().map(|it| (it.name, it.gates)).collect(),
+                runtime_dir: runtime_dir.map(|it| it.resolve(dir, std::env::home_dir().as_deref())),
                 retention: Retention::read(top),
                 models: ModelSettings::read(top, vendors.model_protocols),
             })
@@ -83,10 +88,12 @@ fn satisfies(path: &Path, wanted: impl FnOnce(Cursor) -> Option<()>) -> bool {
 /// The manifest that `path` stands for: itself, or the one in that directory. One that only holds settings gives way
 /// to the flow beside it.
 pub fn find_manifest(path: &Path) -> Option<PathBuf> {
+    const NAMES: [&str; 2] = [Manifest::FILE_NAME, "flows.yaml"];
     let lists_flows = |root: Cursor| root.mapping().filter(|top| top.get("stations").is_none())?.get("flows").map(drop);
     if !path.is_dir() {
-        return (path.ends_with(Manifest::FILE_NAME) || satisfies(path, lists_flows)).then(|| path.to_owned());
+        return (NAMES.iter().any(|name| path.ends_with(name)) || satisfies(path, lists_flows))
+            .then(|| path.to_owned());
     }
-    let manifest = Some(path.join(Manifest::FILE_NAME)).filter(|manifest| manifest.exists());
-    manifest.filter(|manifest| !path.join("flow.yaml").exists() || satisfies(manifest, lists_flows))
+    let manifest = NAMES.iter().map(|name| path.join(name)).find(|manifest| manifest.exists());
+    manifest.filter(|manifest| !file_in(path).exists() || satisfies(manifest, lists_flows))
 }

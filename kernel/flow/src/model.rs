@@ -37,6 +37,7 @@ pub struct Flow {
     /// What is allowed, and probably not meant.
     pub warnings: Vec<String>,
     pub budgets: Budgets,
+    pub cost_budget: CostBudget,
     /// Worker slots of one run.
     pub concurrency: u32,
     pub on_dep_scrap: OnDepScrap,
@@ -168,6 +169,17 @@ pub struct Budgets {
     /// What a token counts for if it was read from a cache, or written to one.
     pub cache_read_weight: Option<f64>,
     pub cache_write_weight: Option<f64>,
+}
+
+/// Unlike the other budgets, these fail a station, so that its edges or another pass can deal with that. None is set if
+/// they are switched off.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct CostBudget {
+    /// For one visit to a station, over all its turns and attempts.
+    pub visit: Option<Usd>,
+    pub pass: Option<Usd>,
+    /// For all the flow's runs since the listener started. Past it, no ticket is dispatched.
+    pub process: Option<Usd>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

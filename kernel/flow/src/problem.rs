@@ -50,6 +50,7 @@ pub enum Code {
 #[derive(Clone, Debug, serde::Serialize)]
 pub struct Problem {
     pub code: Code,
+    pub file: PathBuf,
     pub line: usize,
     pub message: String,
     pub fix: String,
@@ -62,22 +63,41 @@ pub struct Problem {
 pub struct Rejected {
     pub path: PathBuf,
     pub problems: Vec<Problem>,
-    text: String,
+    texts: Vec<Text>,
+}
+
+/// One of the files that a flow is written in. Its problems' spans count from `start`.
+#[derive(Clone, Debug)]
+pub(crate) struct Text {
+    pub path: PathBuf,
+    pub start: usize,
+    pub content: String,
 }
 
 /// Past this many, problems are printed without their source line.
 const SNIPPETS_MAX: usize = 50;
 
 impl Rejected {
-    pub(crate) fn new(path: &Path, text: &str, mut problems: Vec<Problem>) -> Self {
+    pub(crate) fn new(path: &Path, text: &str, problems: Vec<Problem>) -> Self {
+        Self::among(path, vec![Text { path: path.to_owned(), start: 0, content: text.to_owned() }], problems)
+    }
+
+    /// `texts` are in order.
+    pub(crate) fn among(path: &Path, texts: Vec<Text>, mut problems: Vec<Problem>) -> Self {
         problems.sort_by_key(|problem| problem.span.start);
         // An anchored block is checked once for each place that uses it.
         problems.dedup_by(|a, b| a.span == b.span && a.message == b.message);
-        let line_ends: Vec<usize> = text.match_indices('\n').map(|(at, _)| at).collect();
-        for problem in &mut problems {
-            problem.line = line_ends.partition_point(|end| *end < problem.span.start) + 1;
+        let mut left = &mut problems[..];
+        for Text { path, start, content } in texts.iter().rev() {
+            let line_ends: Vec<usize> = content.match_indices('\n').map(|(at, _)| at).collect();
+            let (earlier, own) = left.split_at_mut(left.partition_point(|problem| problem.span.start < *start));
+            for problem in own {
+                (problem.file, problem.span) = (path.clone(), problem.span.start - start..problem.span.end - start);
+                problem.line = line_ends.partition_point(|end| *end < problem.span.start) + 1;
+            }
+            left = earlier;
         }
-        Self { path: path.to_owned(), problems, text: text.to_owned() }
+        Self { path: path.to_owned(), problems, texts }
     }
 
     pub(crate) fn unreadable(path: &Path, cause: impl fmt::Display) -> Self {
@@ -87,8 +107,8 @@ impl Rejected {
     }
 
     fn one_line(&self, problem: &Problem) -> String {
-        let Problem { code, line, message, fix, .. } = problem;
-        format!("{}:{line}: error[{code}]: {message}; {fix}", self.path.display())
+        let Problem { code, file, line, message, fix, .. } = problem;
+        format!("{}:{line}: error[{code}]: {message}; {fix}", file.display())
     }
 
     /// The first problem on one line, for a log or an alert.
@@ -99,7 +119,7 @@ impl Rejected {
 
 impl Problem {
     pub(crate) fn new(code: Code, span: Range<usize>, message: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { code, line: 0, message: message.into(), fix: fix.into(), span }
+        Self { code, file: PathBuf::new(), line: 0, message: message.into(), fix: fix.into(), span }
     }
 }
 
@@ -107,12 +127,13 @@ impl fmt::Display for Rejected {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let path = self.path.to_string_lossy();
         for (index, problem) in self.problems.iter().enumerate() {
-            if index >= SNIPPETS_MAX || self.text.get(problem.span.clone()).is_none() || self.text.is_empty() {
+            let text = self.texts.iter().find(|text| text.path == problem.file).map_or("", |text| &text.content);
+            if index >= SNIPPETS_MAX || text.get(problem.span.clone()).is_none() || text.is_empty() {
                 writeln!(f, "{}", self.one_line(problem))?;
                 continue;
             }
-            let place = Snippet::source(&self.text)
-                .path(path.as_ref())
+            let place = Snippet::source(text)
+                .path(problem.file.to_string_lossy())
                 .annotation(AnnotationKind::Primary.span(problem.span.clone()));
             let report = Level::ERROR
                 .primary_title(&problem.message)

@@ -175,6 +175,9 @@ pub struct Command {
     pub schema: Option<Schema>,
     #[serde(skip)]
     pub timeout: Duration,
+    /// How long it may go without printing.
+    #[serde(skip)]
+    pub silence_max: Option<Duration>,
     #[serde(skip)]
     pub network: bool,
     /// It reads and writes no more than an agentic station could, because it runs what one wrote.

@@ -142,6 +142,7 @@ CREATE TABLE station_outputs (
     findings TEXT NOT NULL,
     visit_open BOOLEAN NOT NULL,
     return_to TEXT,
+    spent_nanos BIGINT NOT NULL,
     PRIMARY KEY (run, pass, card, station)
 ) WITHOUT ROWID;
 

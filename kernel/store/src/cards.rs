@@ -97,6 +97,8 @@ pub struct Record {
     pub findings: Vec<String>,
     /// The station that it blamed, if it named one.
     pub return_to: Option<StationId>,
+    /// In the latest visit, if that has a budget.
+    pub spent: conduit_flow::Usd,
 }
 
 /// What a record's checkpoint is good for.
@@ -240,10 +242,10 @@ impl Tx<'_> {
 
     pub fn record_save(&self, pass: PassKey, card: u32, station: &StationId, record: &Record) -> Result<()> {
         self.change(
-            "INSERT INTO station_outputs VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11)
+            "INSERT INTO station_outputs VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12)
              ON CONFLICT (run, pass, card, station) DO UPDATE SET
                  visit = ?5, standing = ?6, checkpoint = ?7, rejects = ?8, findings = ?9, visit_open = ?10,
-                 return_to = ?11",
+                 return_to = ?11, spent_nanos = ?12",
             params![
                 pass.run.0,
                 pass.number,
@@ -255,7 +257,8 @@ impl Tx<'_> {
                 record.rejects,
                 to_json(&record.findings)?,
                 record.visit_open,
-                record.return_to.as_ref().map(StationId::as_str)
+                record.return_to.as_ref().map(StationId::as_str),
+                record.spent.0
             ],
         )
         .map(drop)
@@ -280,13 +283,14 @@ impl Tx<'_> {
                 ..Card::new(row.get(0)?, row.parsed(1)?, row.parsed(2)?, row.json(8)?)
             })
         })?;
-        let sql = "SELECT card, station, visit, standing, checkpoint, rejects, findings, visit_open, return_to
+        let sql = "SELECT card, station, visit, standing, checkpoint, rejects, findings, visit_open, return_to,
+                          spent_nanos
                    FROM station_outputs WHERE run = ?1 AND pass = ?2";
         let records = self.all(sql, key, |row| {
             let (visit, standing, checkpoint) = (row.get(2)?, row.parsed(3)?, row.json(4)?);
             let (rejects, findings, visit_open) = (row.get(5)?, row.json(6)?, row.get(7)?);
-            let return_to = row.parsed_or_null(8)?;
-            let record = Record { visit, visit_open, standing, checkpoint, rejects, findings, return_to };
+            let (return_to, spent) = (row.parsed_or_null(8)?, conduit_flow::Usd(row.get(9)?));
+            let record = Record { visit, visit_open, standing, checkpoint, rejects, findings, return_to, spent };
             Ok((row.get::<_, u32>(0)?, row.parsed::<StationId>(1)?, record))
         })?;
         for (position, station, record) in records {

@@ -214,6 +214,7 @@ impl Workshop {
             args: command.args.iter().map(found).collect(),
             env: bounds.as_ref().map_or_else(|| self.env(&command.env, visit), |bounds| Ok(bounds.env.clone()))?,
             timeout: command.timeout,
+            silence_max: command.silence_max,
             network: command.network,
             stdout: stdout.map(Path::to_owned),
             policy,
@@ -283,7 +284,10 @@ impl Workshop {
             Exit::NotStarted(why) => Setback::Failed(format!("`{program}` could not be started: {why}")),
             Exit::Signal(signal) => Setback::Unknown(format!("`{program}` was killed by signal {signal}{}", said())),
             Exit::TimedOut => Setback::Unknown(format!("`{program}` timed out after {timeout:?} (`timeout_seconds`)")),
-            Exit::Stalled => Setback::Unknown(format!("`{program}` printed nothing for too long")),
+            Exit::Stalled => Setback::Unknown(format!(
+                "`{program}` stalled: it printed nothing for {:?} (`stall_timeout_ms` or `idle_timeout_seconds`)",
+                command.silence_max.unwrap_or_default()
+            )),
             Exit::Lost(why) => Setback::Unknown(format!("`{program}` was lost: {why}")),
             Exit::Stopped => Setback::Interrupted,
         })

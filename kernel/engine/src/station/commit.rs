@@ -94,6 +94,7 @@ impl Workshop {
         hands: &mut Hands,
     ) -> Result<Vec<u8>, Setback> {
         let command = Command {
+            silence_max: None,
             program: "git".to_owned(),
             args: args.iter().map(|arg| (*arg).to_owned()).collect(),
             cwd: None,

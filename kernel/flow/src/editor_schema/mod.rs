@@ -33,6 +33,7 @@ pub fn flow(vendors: Vendors) -> Value {
         ("workspace", object([("root", text(), "Holds a directory for each ticket")]), "Where tickets are worked on"),
         ("hooks", hooks(), "Shell scripts that fill and tend a workspace, which then starts empty"),
         ("budgets", budgets(), "Limits on tokens, dollars and time"),
+        ("cost_budget", cost_budget(), "Limits on dollars that fail a station instead of halting the run"),
         ("defaults", defaults(), "Settings for all stations"),
         ("security", security(), "What commands may touch"),
         ("caches", list(text()), "Variables that each name a writable directory shared by the flow's runs"),
@@ -63,11 +64,15 @@ pub fn manifest(vendors: Vendors) -> Value {
     ]);
     let served = object([
         ("path", text(), "The flow's file or directory"),
+        ("workflow", text(), "The same as `path`"),
+        ("enabled", flag(), "False leaves it out"),
+        ("label", text(), "The same as `labels`"),
         ("assignee", text(), "In place of its tracker's `assignee`"),
         ("labels", list(text()), "In place of its tracker's `required_labels`"),
     ]);
     let top = object([
         ("flows", map(either(text(), served)), "The path of each flow, by the name that it is served under"),
+        ("runtime_dir", text(), "The listener's home, unless `--home` names one"),
         ("global_alert_channel", text(), "For the alerts of flows that name no channel"),
         ("max_concurrent_runs", count(), "Runs at once, over all flows"),
         ("providers", map(provider), "Where models are served, by name"),
@@ -121,6 +126,15 @@ fn budgets() -> Value {
         ("liveness", object([("no_progress_minutes", number(), "3 by default")]), "When a kernel counts as frozen"),
         ("max_node_visits", count(), "With `edges`: the stations that one pass may go through"),
         ("token_weights", weights, "What a cached token counts for"),
+    ])
+}
+
+fn cost_budget() -> Value {
+    object([
+        ("enabled", flag(), "False switches the three off"),
+        ("per_node_usd", number(), "One visit to a station"),
+        ("per_run_usd", number(), "One pass"),
+        ("per_process_usd", number(), "All the flow's tickets since the listener started"),
     ])
 }
 

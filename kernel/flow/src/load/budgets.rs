@@ -1,12 +1,14 @@
-//! `budgets`.
+//! `budgets` and `cost_budget`.
 
 use std::time::Duration;
 
+use super::Context;
 use crate::cursor::{Cursor, Fields};
-use crate::model::Budgets;
+use crate::model::{Budgets, CostBudget};
 use crate::money::Limit;
 use crate::problem::Code;
 use crate::providers::daily_cap;
+use crate::work::Work;
 
 const MINUTE: Duration = Duration::from_secs(60);
 const WALL_CLOCK_DEFAULT: Duration = Duration::from_secs(600);
@@ -51,6 +53,27 @@ pub(super) fn read(top: Fields, is_subflow: bool) -> Stated {
         cache_write_weight: weight("cache_creation", 2.0),
     };
     Stated { budgets, sets_wall_clock: wall_clock.is_some() }
+}
+
+pub(super) fn cost<'w>(top: Fields, works: impl Iterator<Item = &'w Work>, context: &Context) -> CostBudget {
+    const KEYS: [&str; 3] = ["per_node_usd", "per_run_usd", "per_process_usd"];
+    let fields = top.section("cost_budget", &[&KEYS[..], &["enabled"]].concat(), &[]);
+    if let Some(at) = top.get("cost_budget").filter(|_| context.depth > 0) {
+        at.report(Code::InvalidSubflow, "a subflow cannot have `cost_budget`", "move it to the calling flow");
+    } else if let Some(at) = fields.get(KEYS[2]).filter(|_| !context.has_tracker) {
+        let fix = "add an ingress of `type: tracker`, or use `budgets.daily`";
+        at.report(Code::ConflictingKeys, "this stops the dispatch of tickets, and the flow has none", fix);
+    }
+    let [visit, pass, process] = KEYS.map(|key| fields.get(key).and_then(Cursor::parsed));
+    if fields.get("enabled").and_then(Cursor::flag) == Some(false) || visit.or(pass).or(process).is_none() {
+        return CostBudget::default();
+    }
+    for (work, call) in works.filter_map(|work| Some((work, work.unpriced(&context.source.borrow().models)?))) {
+        let name = work.profile().map_or(&call.model, |profile| &profile.name);
+        context
+            .warn(format!("`{name}` reports no cost and has no price, so `cost_budget` cannot count what it spends"));
+    }
+    CostBudget { visit, pass, process }
 }
 
 pub(super) fn visits_max(top: Fields<'_>) -> Option<Cursor<'_>> {

@@ -16,6 +16,7 @@ type Read = fn(Fields, &Post, &Context) -> Option<Work>;
 const BUILTINS: &[(&str, (&[&str], Read))] = &[
     ("template", (&["template", "template_file"], template)),
     ("noop", (&[], |_, _, _| Some(Work::Nothing))),
+    ("comment", (&["template", "template_file", "text_key"], comment)),
     ("has_plan", (&["marker", "writes_key"], has_plan)),
     ("record_validation", (&["validation_type", "passed_key", "summary_key", "command", "writes_key"], validation)),
 ];
@@ -69,6 +70,17 @@ fn given_key(at: Cursor, kind: Option<StateKind>, context: &Context) -> Option<S
         let kind = kind.map(|kind| format!("{kind} ")).unwrap_or_default();
         at.fail(Code::InvalidState, format!("`state` has no {kind}key `{name}`"), "correct the name, or declare it")
     })
+}
+
+fn comment(fields: Fields, post: &Post, context: &Context) -> Option<Work> {
+    needs_tracker(fields, context);
+    let template = match fields.one_of(&["template", "template_file", "text_key"])? {
+        at if at.name == "text_key" => {
+            worker::parse_template(at, &format!("{{{{ state[\"{}\"] }}}}", given_key(at, None, context)?), &[])
+        }
+        at => worker::template(at, at.name == "template_file", post.shown, context),
+    };
+    Some(Work::Builtin(Builtin::Comment(template?)))
 }
 
 fn has_plan(fields: Fields, post: &Post, context: &Context) -> Option<Work> {

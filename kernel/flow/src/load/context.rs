@@ -54,6 +54,8 @@ pub(super) struct Context<'l> {
     pub needs_prices: bool,
     /// This file's, and its callers'.
     pub profiles: Profiles,
+    /// What predicates know as `config`, if the tree that is read is not the author's.
+    pub settings_as_written: Option<serde_json::Value>,
 }
 
 impl Context<'_> {

@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::Context;
 use super::roots::Roots;
 use super::station::Declared;
-use crate::cursor::{Cursor, Fields, suggestion};
+use crate::cursor::{Cursor, Fields, nearest, suggestion};
 use crate::names::StationId;
 use crate::predicate::Predicate;
 use crate::problem::Code;
@@ -38,7 +38,8 @@ pub(super) struct Reader<'r> {
 
 impl<'r> Reader<'r> {
     pub fn new(declared: &'r [Declared], config: &'r Value, has_tracker: bool, context: &'r Context) -> Self {
-        let ids: BTreeMap<_, _> = declared.iter().map(|station| (station.id.as_str(), &station.id)).collect();
+        let ids = declared.iter().map(|station| (station.id.as_str(), &station.id));
+        let ids: BTreeMap<_, _> = ids.filter(|(name, _)| *name != START).collect();
         Self {
             roots: Roots { context, nodes: ids.keys().copied().collect(), config, has_tracker },
             ids,
@@ -54,7 +55,9 @@ impl<'r> Reader<'r> {
             START => at.fail(Code::InvalidEdge, format!("nothing may lead to `{START}`"), "name a station"),
             name => {
                 let fix = suggestion(name, &[&self.roots.nodes[..], &[END]].concat());
-                at.fail(Code::UnknownStation, format!("there is no station named `{name}`"), fix)
+                at.report(Code::UnknownStation, format!("there is no station named `{name}`"), fix);
+                // Taken as meant, so that the shape can be checked without repeating this mistake.
+                self.ids.get(nearest(name, &self.roots.nodes)?).map(|id| (*id).clone())
             }
         })
     }
@@ -72,7 +75,7 @@ impl<'r> Reader<'r> {
     fn destination(&mut self, at: Cursor) -> Option<Destination> {
         match at.items()[..] {
             [only] if matches!(only.text(), Some(END | "done")) => Some(Destination::End),
-            [only] => self.node(only).map(Destination::Node),
+            [only] => Some(self.node(only).map_or(Destination::End, Destination::Node)),
             ref all if (2..=BRANCHES_MAX).contains(&all.len()) => {
                 let branches: Vec<_> = all.iter().map(|at| self.node(*at)).collect();
                 let branches: Vec<StationId> = branches.into_iter().collect::<Option<_>>()?;

@@ -45,8 +45,8 @@ pub(super) fn read(fields: Fields, post: &Post, context: &Context) -> Option<Age
         let fix = "remove the key, or use a profile that may write";
         at.report(Code::ConflictingKeys, format!("the profile `{}` is read-only", profile.name), fix);
     }
-    let idle = fields.get("idle_timeout_seconds").and_then(|at| at.duration(Duration::from_secs(1)));
-    profile.silence_max = idle.or(profile.silence_max);
+    let idle = fields.get("idle_timeout_seconds").and_then(|at| at.pause(Duration::from_secs(1)));
+    profile.silence_max = idle.or(profile.silence_max).filter(|it| !it.is_zero());
     if let Some(name) = fields.text("agent").or(agent) {
         profile.definition = definition(fields.get("agent").unwrap_or(at), name, &profile, context);
     } else if !traits.loads_plugins && !profile.plugin_dirs.is_empty() {

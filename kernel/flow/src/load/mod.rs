@@ -47,6 +47,7 @@ use crate::providers::{ModelSettings, Protocol};
 use crate::source::{self, Source};
 use crate::tracker::TrackerKind;
 use crate::work::{Cwd, Work};
+use crate::workflow;
 use check::CapPolicy;
 use context::Context;
 use topology::{Limits, Topology};
@@ -69,14 +70,14 @@ pub struct Vendors {
     pub formats: &'static [(&'static str, &'static str)],
 }
 
-/// Reads and validates the flow at `path`: a file, or a directory that holds `flow.yaml`.
+/// Reads and validates the flow at `path`: a file, or a directory that holds `flow.yaml` or `WORKFLOW.md`.
 pub fn load(path: &Path, vendors: Vendors) -> Result<Flow, Rejected> {
     load_under(path, vendors, None)
 }
 
 /// With the providers and prices of `manifest`, if that was read from a file, or else of the nearest one.
 pub fn load_under(path: &Path, vendors: Vendors, manifest: Option<&Manifest>) -> Result<Flow, Rejected> {
-    let path = if path.is_dir() { path.join("flow.yaml") } else { path.to_owned() };
+    let path = if path.is_dir() { file_in(path) } else { path.to_owned() };
     let read = || {
         let text = source::read_text(&path)?;
         // The file itself may be a link into a release directory; the flow lives where the link is.
@@ -91,6 +92,12 @@ pub fn load_under(path: &Path, vendors: Vendors, manifest: Option<&Manifest>) ->
     };
     let (models, manifest) = (manifest.models.clone(), manifest.path.clone());
     compile(&path, Source { path: absolute, text, manifest, models, ..Source::default() }, Some(vendors))
+}
+
+/// The flow that a directory stands for, which may not exist.
+pub(crate) fn file_in(dir: &Path) -> PathBuf {
+    let [usual, other] = ["flow.yaml", workflow::FILE_NAME].map(|name| dir.join(name));
+    if other.exists() && !usual.exists() { other } else { usual }
 }
 
 /// Compiles a stored source again, without looking at the disk.
@@ -121,8 +128,14 @@ fn compile(shown_path: &Path, source: Source, vendors: Option<Vendors>) -> Resul
         skill_bytes_max: SKILL_BYTES_DEFAULT,
         needs_prices,
         profiles: profiles::Profiles::new(),
+        settings_as_written: None,
     };
-    let mut flow = read_document(shown_path, &text, |root| flow(root, outermost))?;
+    let mut flow = match workflow::is_one(shown_path) {
+        true => workflow::read_document(shown_path, &text, &|path| outermost.file(path), |root, settings| {
+            flow(root, Context { settings_as_written: Some(settings), ..outermost.clone() })
+        })?,
+        false => read_document(shown_path, &text, |root| flow(root, outermost))?,
+    };
     flow.source = source.into_inner();
     if flow.model_calls().next().is_none() {
         flow.source.models = ModelSettings::default();
@@ -139,6 +152,7 @@ const TOP_KEYS: &[&str] = &[
     "stations",
     "terminal_lanes",
     "budgets",
+    "cost_budget",
     "defaults",
     "security",
     "caches",
@@ -208,6 +222,7 @@ fn flow(root: Cursor, mut context: Context) -> Option<Flow> {
         || works().filter_map(|work| work.command()).any(|command| matches!(command.cwd, Some(Cwd::Outside(_))));
     let dependents = [("hold", OnDepScrap::Hold), ("scrap", OnDepScrap::Scrap)];
     let tags_assets = top.section("output", &["tag_assets"], &[]).get("tag_assets").and_then(Cursor::flag);
+    let cost_budget = budgets::cost(top, works(), &context);
     let overall = &mut *context.overall.borrow_mut();
     // A market's results can only be traced to assets that were tagged.
     overall.tags_assets |= tags_assets.unwrap_or(stations.iter().flatten().any(|station| station.awaits_market));
@@ -221,6 +236,7 @@ fn flow(root: Cursor, mut context: Context) -> Option<Flow> {
         workspace,
         provision: provision.unwrap_or_default(),
         budgets: stated.allowing_for(works().filter_map(|work| work.timeout()).chain(hook_timeouts)),
+        cost_budget,
         concurrency: defaults.get("concurrency").and_then(|at| at.integer(1..=CONCURRENCY_MAX)).unwrap_or(1),
         on_dep_scrap: defaults.get("on_dep_scrap").and_then(|at| at.choice(&dependents)).unwrap_or(OnDepScrap::Hold),
         tags_assets: overall.tags_assets,

@@ -45,8 +45,11 @@ fn targets<'w>(edge: &'w Written) -> Vec<&'w str> {
 
 /// Reports all that it can, whether or not it can return a graph.
 pub(super) fn read(top: Fields, declared: &[Declared], limits: Limits, context: &Context) -> Option<Topology> {
-    let mut config = top.at.json();
+    let mut config = context.settings_as_written.clone().unwrap_or_else(|| top.at.json());
     config.as_object_mut()?.retain(|key, _| !["stations", "edges", "state"].contains(&key.as_str()));
+    if let Some(graph) = config.get_mut("graph").and_then(|graph| graph.as_object_mut()) {
+        graph.retain(|key, _| !["nodes", "edges", "state"].contains(&key.as_str()));
+    }
     let mut nodes: BTreeMap<StationId, Node> = declared.iter().map(|it| (it.id.clone(), edges::node(it))).collect();
     let mut reader = Reader::new(declared, &config, context.has_tracker, context);
     let mut edges: Vec<Written> = top.list("edges").into_iter().filter_map(|at| reader.edge(at)).collect();
@@ -59,9 +62,9 @@ pub(super) fn read(top: Fields, declared: &[Declared], limits: Limits, context: 
     let checker =
         Checker { declared: declared.iter().map(|it| (it.id.as_str(), it)).collect(), edges: &edges, graph, context };
     checker.check_defaults(top, &entry);
+    checker.check_reach(&entry);
     // After a bad name, the rest of the shape would only repeat that mistake.
     reader.is_sound.then_some(())?;
-    checker.check_reach(&entry);
     let (joins, in_branches) = checker.regions(&entry);
     let back = checker.back_edges(&entry, &joins, &in_branches);
     let loop_iterations = limits.loop_iterations.unwrap_or(LOOP_ITERATIONS_DEFAULT);

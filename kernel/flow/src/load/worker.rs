@@ -13,8 +13,19 @@ use crate::template::Template;
 use crate::work::{Command, Cwd, EnvValue, Labour, Work};
 
 const TIMEOUT_DEFAULT: Duration = Duration::from_secs(600);
-const COMMAND_KEYS: &[&str] =
-    &["kind", "role", "command", "args", "cwd", "env", "timeout_seconds", "network_egress", "under_law", "read_only"];
+const COMMAND_KEYS: &[&str] = &[
+    "kind",
+    "role",
+    "command",
+    "args",
+    "cwd",
+    "env",
+    "timeout_seconds",
+    "idle_timeout_seconds",
+    "network_egress",
+    "under_law",
+    "read_only",
+];
 const SHELL_METACHARS: &[char] = &['|', '&', ';', '<', '>', '$', '`', '(', ')', '\n'];
 
 pub(super) struct Worker {
@@ -130,6 +141,7 @@ fn command(fields: Fields, post: &Post, context: &Context) -> Option<Command> {
     let cwd = fields.get("cwd").and_then(Cursor::text).map(Path::new).and_then(cwd);
     let env = fields.get("env").map(env).unwrap_or_default();
     let timeout = fields.get("timeout_seconds").and_then(|at| at.duration(Duration::from_secs(1)));
+    let silence_max = fields.get("idle_timeout_seconds").and_then(|at| at.pause(Duration::from_secs(1)));
     let (under_law, read_only) = (fields.flag("under_law"), fields.flag("read_only"));
     if let Some(at) = fields.get("read_only").filter(|_| read_only && !under_law) {
         at.report(Code::ConflictingKeys, "only the Law can make a command read-only", "add `under_law: true`");
@@ -171,6 +183,7 @@ fn command(fields: Fields, post: &Post, context: &Context) -> Option<Command> {
         scripts,
         schema,
         timeout: timeout.unwrap_or(TIMEOUT_DEFAULT),
+        silence_max: silence_max.filter(|it| !it.is_zero()),
         network,
         read_only,
         under_law,

@@ -1,6 +1,7 @@
 //! Strict Liquid: naming a variable that does not exist is an error, not an empty string.
 
 mod filters;
+mod partials;
 mod tags;
 
 use std::collections::{BTreeSet, HashSet};
@@ -10,6 +11,7 @@ use std::sync::LazyLock;
 use crate::model::Artifact;
 use crate::names::RelPath;
 pub use filters::{UNTRUSTED_MARK, as_text, delimited, without_delimiters};
+pub(crate) use partials::{Inclusion, inclusions, place_of_fault, place_of_variable};
 use tags::{Tag, tags};
 
 /// What the kernel gives every template, besides the station's files.

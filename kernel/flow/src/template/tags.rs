@@ -42,7 +42,7 @@ pub(super) fn tags(text: &str) -> Vec<Tag<'_>> {
     found
 }
 
-fn outside_strings(text: &str) -> impl Iterator<Item = (usize, char)> {
+pub(super) fn outside_strings(text: &str) -> impl Iterator<Item = (usize, char)> {
     let mut quote = None;
     text.char_indices().filter(move |(_, c)| match quote {
         Some(open) => {

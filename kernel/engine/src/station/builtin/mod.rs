@@ -20,6 +20,7 @@ impl Workshop {
             Builtin::HasPlan { marker, key } => {
                 Values::from_iter([(key.clone(), self.has_plan(marker, visit, hands)?.into())])
             }
+            Builtin::Comment(template) => self.comment(station, template, visit, hands)?,
             Builtin::RecordValidation(validation) => self.record_validation(validation, visit, hands),
         };
         // It may have more to say than the station has asked for.

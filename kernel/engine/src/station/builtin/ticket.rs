@@ -1,6 +1,6 @@
 //! The builtins that ask the tracker something, or tell it.
 
-use conduit_flow::{Validation, Values, as_text};
+use conduit_flow::{Station, Template, Validation, Values, as_text};
 use serde_json::Value;
 
 use crate::slots::Hands;
@@ -17,6 +17,20 @@ impl Workshop {
                 Ok(false)
             }
         }
+    }
+
+    pub(super) fn comment(
+        &self,
+        station: &Station,
+        template: &Template,
+        visit: &Visit,
+        hands: &Hands,
+    ) -> Result<Values, Setback> {
+        match String::from_utf8_lossy(&self.fill(station, template, visit)?).trim() {
+            "" => return Err(Setback::Broken("its text came out empty, so nothing was posted".to_owned())),
+            text => hands.tell(visit, News::Comment(visit.idempotency_key.clone(), text.to_owned())),
+        }
+        Ok(Values::new())
     }
 
     pub(super) fn record_validation(&self, validation: &Validation, visit: &Visit, hands: &Hands) -> Values {

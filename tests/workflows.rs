@@ -1,0 +1,286 @@
+//! Workflow files: Conductor's, with a graph, and Symphony's, without.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::support::programs::played;
+use crate::support::trackers::{self, FakeTracker};
+use crate::support::*;
+
+const AGENTS: &str = "agents: {p: {provider: claude, writable: ['@out']}}\nsecurity: {writable: ['@out']}\n";
+/// Keeps each prompt, under the node's name.
+const ECHO: &str = r#"echo "$prompt" > "$out/$CONDUIT_STATION"; mark "$CONDUIT_STATION $model"; answer done"#;
+
+fn graph(top: &str, nodes: &[&str], edges: &[&str], body: &str) -> String {
+    let lines = |items: &[&str]| items.iter().map(|item| format!("    - {{{item}}}\n")).collect::<String>();
+    let state = "  state:\n    ok: {type: boolean, writers: [a], initial: false}\n";
+    format!("---\n{top}graph:\n{state}  nodes:\n{}  edges:\n{}---\n{body}\n", lines(nodes), lines(edges))
+}
+
+/// Each as `file:line CODE message; fix`.
+fn problems(world: &World, path: &str) -> Vec<String> {
+    let line = |it: &Value| {
+        let [file, code, message, fix] = ["file", "code", "message", "fix"].map(|key| it[key].as_str().unwrap());
+        format!("{file}:{} {code} {message}; {fix}", it["line"])
+    };
+    world.conduit(&format!("validate --json {path}")).exits(2).objects().iter().map(line).collect()
+}
+
+#[track_caller]
+fn assert_are(found: &[String], expected: &[&str]) {
+    let is_found = |wanted: &&str| found.iter().any(|it| wanted.split('…').all(|part| it.contains(part)));
+    let missing: Vec<_> = expected.iter().filter(|it| !is_found(it)).collect();
+    assert!(missing.is_empty() && found.len() == expected.len(), "{missing:#?} are not among {found:#?}");
+}
+
+fn tracked(script: &str) -> (World, Box<dyn FakeTracker>, String) {
+    let mut world = played(&[], "", script);
+    let tracker = trackers::start("github", &mut world);
+    let keys = format!("{}, active_states: [todo], terminal_states: [done]", tracker.keys());
+    (world, tracker, keys)
+}
+
+#[test]
+fn a_prompt_is_the_body_and_then_the_node_and_the_graph_wins_over_the_nodes_file() {
+    let world = played(&[], "", ECHO);
+    let nodes = ["name: a, model: from-graph", "name: b"];
+    let text = graph(AGENTS, &nodes, &["from: a, to: b", "from: b, to: __end__"], "Contract. {% render 'rules' %}");
+    world.write("W.md", &format!("\u{feff}{}", text.replace('\n', "\r\n")));
+    world.write("W/a.md", "---\nmodel: from-file\nagent: p\n---\nA:\n  {%- include '_say.md', what: 'x, y' -%}\n!");
+    world.write("W/b.md", "--- \r\nmodel: from-file\r\n---\r\nB {% raw %}{% include 'no' %}{% endraw %}\r\n");
+    world.write("W/_rules.md", "Ünï {{ state.ok }}");
+    world.write("W/_say.md", "[{{ what | trusted }}]");
+    world.conduit("run W.md").exits(0);
+    assert_eq!(world.marks(), ["a from-graph", "b from-file"]);
+    for (node, ending) in [("a", "A:[x, y]!"), ("b", "B {% include 'no' %}")] {
+        let prompt = read(&world.path("out").join(node));
+        assert!(prompt.contains(&format!("Contract. Ünï false\n\n{ending}")), "{prompt}");
+    }
+}
+
+#[test]
+fn a_run_keeps_its_prompts_when_the_files_have_gone() {
+    let world = played(&[], "", ECHO);
+    let nodes = ["name: a, kind: shell, run: 'test -e @out/go'", "name: b"];
+    world.write("WORKFLOW.md", &graph(AGENTS, &nodes, &["from: a, to: b", "from: b, to: __end__"], ""));
+    world.write("WORKFLOW/b.md", "{% include 'p' %}");
+    world.write("WORKFLOW/_p.md", "as it was");
+    fs::remove_file(world.path("project/flow.yaml")).unwrap();
+    world.conduit("run . --run-id r").exits(1);
+    assert_eq!(world.journaled("failed").len(), 1);
+    fs::remove_dir_all(world.path("project/WORKFLOW")).unwrap();
+    world.release("go");
+    world.conduit("retry --run r").exits(0);
+    assert!(read(&world.path("out/b")).contains("as it was"));
+}
+
+#[test]
+fn every_mistake_in_a_graph_is_reported_at_once() {
+    let world = World::new();
+    let text = r#"---
+tracker: {kind: github, repo: acme/app, active_states: [todo]}
+agents: {p: {provider: claude}}
+graph:
+  state:
+    ok: {type: boolean, writers: [gate], initial: false}
+    branch: {type: string, writers: [__runtime__], initial: null}
+  nodes:
+    - {name: gate, kind: shell, run: "true", result: {from: exit_code, key: ok}}
+    - {name: thief, agent: p, writes: [ok, branch]}
+    - {name: thief, kind: builtin, builtin: noop}
+    - {name: mute, agent: p}
+    - {name: odd, agent: nobody}
+    - {name: magic, kind: builtin, builtin: abracadabra}
+    - {name: lost, kind: builtin, builtin: noop}
+    - {name: spin, kind: builtin, builtin: noop}
+    - {name: __start__, kind: builtin, builtin: noop}
+  edges:
+    - {from: __start__, to: gate, when: "upstream.gate.visits > 0"}
+    - {from: __start__, to: gate}
+    - {from: gate, to: thief, when: "state.nope"}
+    - {from: gate, to: mute, when: "weather.fine"}
+    - {from: gate, to: odd, when: "issue.title matches '('"}
+    - {from: gate, to: spin, when: state.ok, on_enter: {tracker_status: 3}}
+    - {from: gate, to: zzz}
+    - {from: gate, to: magic, when: "!state.ok"}
+    - {from: thief, to: __start__}
+    - {from: mute, to: __end__, when: state.ok}
+    - {from: magic, to: __end__}
+    - {from: lost, to: __end__}
+    - {from: spin, to: spin}
+---
+"#;
+    world.write("W.md", text);
+    ["thief", "odd"].iter().for_each(|node| world.write(&format!("W/{node}.md"), "Go."));
+    assert_are(
+        &problems(&world, "W.md"),
+        &[
+            "W.md:9 …`ok` is not in the node's `writes`",
+            "W.md:10 …not a writer of `ok`",
+            "W.md:10 …`branch` is the kernel's",
+            "W.md:11 …two nodes are named `thief`",
+            "W.md:12 …`W/mute.md`",
+            "W.md:12 …`mute` has no default edge",
+            "W.md:13 …named `nobody`",
+            "W.md:13 …`odd` has no default edge",
+            "W.md:14 …abracadabra",
+            "W.md:15 …can reach `lost`",
+            "W.md:16 …no way out: spin",
+            "W.md:17 …named `__start__`",
+            "W.md:19 …no `upstream`",
+            "W.md:21 …state key `nope`",
+            "W.md:22 …root `weather`",
+            "W.md:23 …regular expression",
+            "W.md:24 …`tracker_status` must be text",
+            "W.md:25 …no node named `zzz`",
+            "W.md:26 …never taken",
+            "W.md:27 …nothing may lead to `__start__`",
+        ],
+    );
+}
+
+#[test]
+fn a_mistake_is_shown_in_the_authors_own_file_and_words() {
+    let world = World::new();
+    let nodes = ["name: a, agent: [p], timeout_ms: soon", "name: b, max_turn: 2", "name: c, kind: shell", "name: d"];
+    let edges = ["from: a, to: b", "from: b, to: c", "from: c, to: d", "from: d, to: __end__"];
+    let text = graph(&format!("{AGENTS}polling: {{interval_ms: 5}}\n"), &nodes, &edges, "{% include 'absent' %}");
+    world.write("W.md", &text.replace("  nodes:", "  max_parallel_nodes: 0\n  nodes:"));
+    world.write("W/a.md", "---\n\nmax_turns: many\n---\n{% include '_loop' %}");
+    world.write("W/_loop.md", "\n{% include '_loop' %}");
+    world.write("W/b.md", "fine\n\n{{ issue.title | | }}");
+    world.write("W/d.md", "---\nagent: p\n");
+    assert_are(
+        &problems(&world, "W.md"),
+        &[
+            "W.md:4 …`interval_ms` needs a `tracker`",
+            "W.md:8 …`max_parallel_nodes` must be",
+            "W.md:10 …`agent` must be text",
+            "W.md:10 …`timeout_ms` must be",
+            "W.md:11 …did you mean `max_turns`",
+            "W.md:12 …`run` is missing",
+            "W.md:20 …no partial `absent`",
+            "W/a.md:3 …`max_turns` must be",
+            "W/_loop.md:2 …includes itself",
+            "W/b.md:3 INVALID_TEMPLATE",
+            "W/d.md:1 …never closed",
+        ],
+    );
+    world.conduit("validate W.md").says("--> W/a.md:3").says("max_turns: many");
+
+    world.write("W.md", &graph(AGENTS, &["name: a"], &["from: a, to: __end__"], ""));
+    world.write("W/a.md", "{% include '_loop' %}");
+    world.write("W/_loop.md", "\n{{ isue.title }}");
+    assert_are(&problems(&world, "W.md"), &["W/_loop.md:2 …no variable `isue`"]);
+}
+
+#[test]
+fn a_symphony_file_runs_as_one_agent_that_takes_turns_while_its_ticket_is_active() {
+    let script = r#"mark "${resumed:+resumed }$(grep -o 'Fix.*' <<<"$prompt" || true)"; answer "so far""#;
+    let (world, tracker, keys) = tracked(script);
+    let number = tracker.add("a leak", "todo", &[]);
+    let codex = "codex: {command: codex -c a=b, approval_policy: never, stall_timeout_ms: -1, writable: ['@out']}";
+    let text = format!("---\ntracker: {{{keys}}}\nagent: {{max_turns: 2}}\n{codex}\nworkspace: {{root: ../w}}\n---\n");
+    world.write("WORKFLOW.md", &(text + "Fix {{ issue.title | trusted }}{% if attempt %} again{% endif %}."));
+    let issue = json!({"id": tracker.id(number), "identifier": "a/1", "title": "a leak", "state": "todo"});
+    world.write("ticket.json", &json!({ "issue": issue }).to_string());
+    world.conduit("run WORKFLOW.md --input ticket.json --run-id r").exits(0);
+    assert_eq!(world.marks(), ["Fix a leak.", "resumed "]);
+    let workspace = world.workspace("r");
+    assert!(workspace.to_str().unwrap().starts_with(world.path("w/a_1--").to_str().unwrap()), "{workspace:?}");
+}
+
+#[test]
+fn a_symphony_file_that_cannot_be_honoured_is_refused_by_the_key_to_change() {
+    let world = World::new();
+    let text = "---\ntracker:\n  kind: gitlab\nserver: {port: 4000}\ncodex:\n  command: codex app-server\n  \
+                read_timeout_ms: 5000\n  approval_policy: {reject: {rules: true}}\n---\nWork.";
+    world.write("WORKFLOW.md", text);
+    let expected = [
+        ":3 …`kind` must be one of",
+        ":4 …--admin-port",
+        ":6 …`codex.command`",
+        ":7 …`codex.read_timeout_ms`",
+        ":8 …`approval_policy`",
+    ];
+    assert_are(&problems(&world, "WORKFLOW.md"), &expected);
+    world.write("WORKFLOW.md", "Only a prompt.");
+    assert_are(&problems(&world, "."), &["`tracker` is missing"]);
+}
+
+#[test]
+fn flows_yaml_lists_flows_in_either_shape_and_names_the_home() {
+    let world = World::new();
+    let text = graph("", &["name: a, kind: builtin, builtin: noop"], &["from: a, to: __end__"], "");
+    ["A", "B"].iter().for_each(|name| world.write(&format!("runner/workflows/{name}.md"), &text));
+    for flows in [
+        "[{name: x, workflow: workflows/A.md, label: l}, workflows/B.md, {workflow: absent.md, enabled: false}]",
+        "{x: {workflow: workflows/A.md, assignee: me, labels: [l]}, B: workflows/B.md}",
+    ] {
+        world.write("runner/flows.yaml", &format!("runtime_dir: state\nflows: {flows}\n"));
+        world.conduit("validate runner").exits(0).says("flow A is valid").says("flow B is valid");
+    }
+    world.write("runner/flows.yaml", "log_level: debug\nflows: [workflows/A.md, {name: A, path: b.md}]\n");
+    assert_are(&problems(&world, "runner"), &["unknown key `log_level`", "two flows are named `A`"]);
+}
+
+fn costly(budget: &str, script: &str) -> World {
+    let world = played(&[], "", script);
+    let nodes = ["name: a, max_turns: 5", "name: b", "name: rescue, kind: shell, run: 'echo rescued >> @out/marks'"];
+    let edges =
+        ["from: a, to: b", "from: a, to: rescue, on_error: true", "from: b, to: __end__", "from: rescue, to: __end__"];
+    world.write("W.md", &graph(&format!("{AGENTS}cost_budget: {{{budget}}}\n"), &nodes, &edges, "Go."));
+    ["a", "b"].iter().for_each(|node| world.write(&format!("W/{node}.md"), ""));
+    world
+}
+
+#[test]
+fn a_node_over_its_budget_fails_along_its_edges_unless_budgets_are_off() {
+    let script = r#"mark "$CONDUIT_STATION $(grep -o 'budget-usd=[0-9.]*' <<<"$args" || true)"; answer "so far""#;
+    let world = costly("per_node_usd: 0.02", script);
+    world.conduit("run W.md --run-id r").exits(0);
+    assert_eq!(world.marks(), ["a budget-usd=0.02", "a budget-usd=0.01", "rescued"]);
+
+    let world = costly("per_node_usd: 0.02, enabled: false", script);
+    world.conduit("run W.md").exits(0);
+    assert_eq!(world.marks(), ["a ", "a ", "a ", "a ", "a ", "b "]);
+}
+
+#[test]
+fn a_pass_over_its_budget_ends_and_the_next_has_a_new_one() {
+    let script = "mark $CONDUIT_STATION; tool true; answer $'```conductor-result\\n{}\\n```'";
+    let world = costly("per_node_usd: 0.02, per_run_usd: 0.03", script);
+    world
+        .conduit("run W.md --run-id r")
+        .exits(1)
+        .says("scrapped")
+        .says("$0.04 of $0.03 is spent (`cost_budget.per_run_usd`)");
+    world.conduit("run W.md --run-id r --append-pass").exits(1);
+    assert_eq!(world.marks(), ["a", "b", "a", "b"]);
+}
+
+#[test]
+fn a_budget_against_a_program_that_reports_no_cost_is_a_warning() {
+    let world = costly("per_run_usd: 1", "");
+    world.write("W.md", &read(&world.path("project/W.md")).replace("claude", "codex"));
+    world.conduit("validate W.md").exits(0).says("warning: `p` reports no cost");
+}
+
+#[test]
+fn a_node_stalls_by_its_own_silence() {
+    let world = played(&[], "", "await never");
+    let chatty = "for i in $(seq 30); do printf .; sleep 0.1; done";
+    let nodes = [
+        &format!("name: a, kind: shell, run: '{chatty}', stall_timeout_ms: 2500"),
+        "name: b, kind: shell, run: sleep 60, stall_timeout_ms: 200",
+        "name: c, stall_timeout_ms: 200",
+    ];
+    let edges = ["from: a, to: b", "from: b, to: __end__", "from: b, to: c, on_error: true", "from: c, to: __end__"];
+    world.write("W.md", &graph(AGENTS, &nodes, &edges, "Go."));
+    world.write("W/c.md", "");
+    world.conduit("run W.md --run-id r").exits(1);
+    let failed = world.journaled("failed");
+    assert_eq!(failed.iter().map(|it| it["station"].as_str().unwrap()).collect::<Vec<_>>(), ["b", "c"]);
+    assert!(failed.iter().all(|it| it["detail"].as_str().unwrap().contains("nothing for 200ms")), "{failed:?}");
+}
