@@ -18,6 +18,7 @@ mod deploy_on_push;
 mod email;
 mod events;
 mod fan_out;
+mod forge;
 mod gates;
 mod graphs;
 mod harness_profiles;

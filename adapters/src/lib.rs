@@ -4,6 +4,7 @@ pub mod agents;
 pub mod api;
 pub mod callback;
 pub mod email;
+pub mod forges;
 pub mod formats;
 pub mod github;
 pub mod markdown;

@@ -14,7 +14,7 @@ use crate::notice;
 use crate::route::{Lack, Route};
 
 /// The values of an egress entry's `type`.
-pub const EGRESS_KINDS: &[&str] = &[slack::KIND, "webhook", "email"];
+pub const EGRESS_KINDS: &[&str] = &[slack::KIND, "webhook", "email", conduit_flow::COMMENT_KIND];
 
 const CALL_TIMEOUT_DEFAULT: Duration = Duration::from_secs(10);
 const DOWNLOAD_WAITS: [Duration; 3] = [Duration::from_millis(500), Duration::from_secs(2), Duration::from_secs(8)];
@@ -57,17 +57,20 @@ impl Channels {
         if self.slack.is_none() && (Self::needs_slack(flow) || alert_channel.is_some_and(Address::is_chat)) {
             return Some(Lack::unset(slack::TOKEN_VARIABLE));
         }
-        let mut of_tracker = flow.tracker().into_iter().flat_map(|tracker| &tracker.access.secrets);
-        if let Some(name) = of_tracker.find(|name| self.environment.secret(name).is_none()) {
+        let of_forge = flow.forge().filter(|_| flow.uses_forge()).map(|forge| &forge.access.secret);
+        let of_tracker = flow.tracker().into_iter().flat_map(|tracker| &tracker.access.secrets);
+        if let Some(name) = of_tracker.chain(of_forge).find(|name| self.environment.secret(name).is_none()) {
             return Some(Lack::unset(name));
         }
-        let mut addresses = flow.egress.iter().map(|egress| &egress.address).chain(alert_channel);
+        let named = flow.egress.iter().map(|egress| &egress.address).filter(|to| !to.is_pull_request());
+        let mut addresses = named.chain(alert_channel);
         addresses.find_map(|to| Route::new(to, to.endpoint.as_ref()?, &self.environment).err())
     }
 
     /// Checks all that can be checked without sending: the secrets, and that a mail server lets us in. `None` for a chat.
     pub fn probe(&self, to: &Address) -> Option<Result<(), String>> {
-        let route = Route::new(to, to.endpoint.as_ref()?, &self.environment).map_err(|lack| lack.to_string());
+        let endpoint = to.endpoint.as_ref().filter(|_| !to.is_pull_request())?;
+        let route = Route::new(to, endpoint, &self.environment).map_err(|lack| lack.to_string());
         Some(route.and_then(|route| route.probe().map_err(|error| error.to_string())))
     }
 

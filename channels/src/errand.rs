@@ -8,6 +8,7 @@ use conduit_flow::Api;
 use conduit_store::{Message, Millis, Posted, SendState, StoreError, Tx, millis, now};
 
 use crate::channel::Channels;
+use crate::forge::ForgeDesk;
 use crate::one_way::{CLAIM, Hitch, REST_FACTOR};
 use crate::sender::{BACKOFF_FIRST_MS, SETBACKS_MAX, SETTLING_MS, Sender, backoff};
 use crate::ticket::TicketDesk;
@@ -72,6 +73,7 @@ impl From<TrackerFault> for Fault {
 fn open(api: &Api, environment: &Environment) -> Result<Box<dyn Desk>, Fault> {
     Ok(match api {
         Api::Tracker(access) => Box::new(TicketDesk::open(access, environment)?),
+        Api::Forge(access) => Box::new(ForgeDesk { access: access.clone(), environment: environment.clone() }),
     })
 }
 

@@ -3,6 +3,7 @@
 mod channel;
 mod courier;
 mod errand;
+mod forge;
 mod notice;
 mod one_way;
 mod pace;

@@ -82,6 +82,7 @@ pub fn for_listener(home: Home) -> anyhow::Result<Exit> {
     for order in io::stdin().lines() {
         let Order { run_id, secrets, mode, may_send } = serde_json::from_str(&order?)?;
         (kernel.environment, kernel.services.fetcher) = (secrets.clone(), fetcher(mode));
+        kernel.services.forges.rehearses = mode == Mode::Local;
         let start = || {
             may_send.then(|| Courier::start(home.clone(), Channels::new(mode, &secrets), Some(run_id.clone()), || ()))
         };

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use conduit_adapters::{agents, formats, models, trackers, webhook};
+use conduit_adapters::{agents, forges, formats, models, trackers, webhook};
 use conduit_channels::{EGRESS_KINDS, Mode, check_address, fetcher};
 use conduit_engine::services::Services;
 use conduit_flow::Vendors;
@@ -23,6 +23,7 @@ pub fn services() -> Services {
         models: Arc::new(models::HttpModels::default()),
         harnesses: agents::find,
         trackers: trackers::open,
+        forges: forges::FORGES,
         formatter: formats::format,
     }
 }

@@ -1,6 +1,7 @@
 //! GitHub's API.
 
 mod client;
+mod comments;
 mod credentials;
 mod deliveries;
 mod pages;

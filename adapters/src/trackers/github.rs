@@ -8,10 +8,9 @@ use serde::de::IgnoredAny;
 use serde_json::{Map, Value, json};
 
 use super::settings::{Settings, objection, vet_url, written};
-use super::{assignees, fingerprint, in_utc, without_repeats};
+use super::{assignees, in_utc, without_repeats};
 use crate::api::ApiError;
 use crate::github::{API_URL_DEFAULT, Credentials, GitHub, Repo};
-use crate::markdown;
 
 pub const KIND: TrackerKind = TrackerKind {
     name: "github",
@@ -34,7 +33,6 @@ pub const KIND: TrackerKind = TrackerKind {
 
 const OPEN: &str = "open";
 const CLOSED: &str = "closed";
-const COMMENT_CHARS_MAX: usize = 65_536;
 
 #[derive(Deserialize)]
 struct Issue {
@@ -79,7 +77,6 @@ struct Dependencies {
 #[derive(Deserialize)]
 struct Comment {
     body: Option<String>,
-    user: Option<User>,
 }
 
 struct Issues {
@@ -130,10 +127,6 @@ fn priority(label: &str) -> Option<u32> {
 /// Nothing ranks above 1, so `P0` shares it.
 fn rank_of(number: u8) -> u32 {
     number.max(1).into()
-}
-
-fn stamp(marker: &str) -> String {
-    format!("\n\n<!-- conduit:{} -->", fingerprint(marker))
 }
 
 impl Issues {
@@ -261,16 +254,11 @@ impl TrackerClient for Issues {
     }
 
     fn comment(&mut self, id: &str, text: &str, marker: &str) -> Result<(), TrackerFault> {
-        let body = markdown::fitted(text, COMMENT_CHARS_MAX, |text| markdown::literal(text) + &stamp(marker));
-        Ok(self.change(Method::POST, &["issues", id, "comments"], json!({"body": body}))?)
+        Ok(self.api.comment(id, text, marker).map(drop)?)
     }
 
     fn has_comment(&mut self, id: &str, marker: &str) -> Result<bool, TrackerFault> {
-        let stamp = stamp(marker);
-        let is_stamped = |it: &Comment| it.body.as_ref().is_some_and(|body| body.trim_end().ends_with(stamp.trim()));
-        let stamped = self.all_comments(id)?.into_iter().filter(is_stamped);
-        let authors: Vec<_> = stamped.filter_map(|comment| Some(comment.user?.login)).collect();
-        Ok(!authors.is_empty() && is_among(self.api.login()?, &authors))
+        Ok(self.api.find_comment(id, marker)?.is_some())
     }
 
     /// In an order that shows a poll either the old state or the new one. Other labels are never written, so one that a

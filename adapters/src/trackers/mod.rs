@@ -41,7 +41,7 @@ impl From<ApiError> for TrackerFault {
 }
 
 /// A marker, in a form that is safe anywhere.
-fn fingerprint(marker: &str) -> String {
+pub(crate) fn fingerprint(marker: &str) -> String {
     hex::encode(&Sha256::digest(marker)[..16])
 }
 

@@ -34,8 +34,9 @@ impl Announcer<'_> {
 
     /// In a chat, one message for each pass, edited as the pass goes on.
     pub fn status(&self, board: &Board) -> Announced {
+        let settled = self.settle_statuses(board)?;
         if self.flow.egress_for(Purpose::Status).next().is_none() {
-            return Ok(false);
+            return Ok(settled);
         }
         let root = board.card(ROOT);
         let step = self.flow.station(&root.station).and_then(|station| station.role.as_deref());
@@ -47,6 +48,9 @@ impl Announcer<'_> {
                     Outcome::Complete => "Done.".to_owned(),
                     Outcome::Held if board.only_asks() => "Waiting for an answer.".to_owned(),
                     Outcome::Held => format!("Paused at “{step}”: somebody has to look at it."),
+                    Outcome::Parked if self.flow.station(&root.station).is_some_and(|it| it.work.uses_forge()) => {
+                        format!("Waiting at “{step}”.")
+                    }
                     Outcome::Parked => format!("Waiting at “{step}”, until the model can be used again."),
                     Outcome::Halted => "Stopped before the end. Somebody has to restart it.".to_owned(),
                     Outcome::Scrapped if root.reason.as_ref().is_some_and(|it| it.starts_with(NO_SELECTION)) => {
@@ -59,7 +63,8 @@ impl Announcer<'_> {
                 (text, outcome.to_string())
             }
         };
-        self.show(self.run.passes, &text, &state, if self.run.outcome.is_some() { 0 } else { PROGRESS_DELAY_MS })
+        let delay = if self.run.outcome.is_some() { 0 } else { PROGRESS_DELAY_MS };
+        Ok(self.show(self.run.passes, &text, &state, delay)? || settled)
     }
 
     /// The status of the pass that has yet to start.
@@ -76,7 +81,9 @@ impl Announcer<'_> {
         let body = Body { footer, pass_state: Some((pass, state.to_owned())), ..Body::saying(text) };
         let (name, mut any) = (status_name(pass), false);
         for to in self.flow.egress_for(Purpose::Status) {
-            if to.is_chat() {
+            if to.is_pull_request() {
+                any |= self.comment_progress(pass, text, delay)?;
+            } else if to.is_chat() {
                 any = true;
                 self.add([to], Purpose::Status, &name, &body, None)?;
                 self.tx.message_revise(self.run.seq, &name, &body, self.now + delay)?;
@@ -173,8 +180,10 @@ impl Announcer<'_> {
             if earlier.last().is_some_and(|last| content(&last.body) == content(body)) {
                 return Ok(added);
             }
-            Ok(self.add(self.flow.egress_for(purpose), purpose, &format!("{prefix}{}", earlier.len()), body, None)?
-                || added)
+            let (comment, others): (Vec<_>, Vec<_>) =
+                self.flow.egress_for(purpose).partition(|to| to.is_pull_request());
+            let is_commented = !comment.is_empty() && body.file.is_none() && self.comment_part(&prefix, &body.text)?;
+            Ok(self.add(others, purpose, &format!("{prefix}{}", earlier.len()), body, None)? || is_commented || added)
         })
     }
 

@@ -146,6 +146,7 @@ impl Pass {
             }),
             idempotency_key,
             walk: card.walk.as_ref().or(self.board.card(ROOT).walk.as_ref()).cloned(),
+            dealings: station.work.uses_forge().then(|| tx.dealings(&self.run.id)).transpose()?.map(Box::new),
             lineage: station.work.agent().map(|_| lineage(card)).unwrap_or_default(),
             survivors: (station.track == Track::Root)
                 .then(|| Survivors::at(&self.flow, &self.board, station))

@@ -249,6 +249,10 @@ impl Kernel {
             workshop.refresh();
         }
         self.store.read(|tx| workshop.stock(tx))?;
+        if pass.flow.uses_forge() {
+            let event = workshop.event_head();
+            self.store.write(|tx| pass.adopt_event(tx, event))?;
+        }
         if !seeded {
             pass.board.note(now(), "resumed", None, "");
             let (asked_at, known) = (now(), pass.board.card(ROOT).walk.as_ref().and_then(|walk| walk.ticket.as_ref()));

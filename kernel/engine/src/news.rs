@@ -22,6 +22,10 @@ impl Pass {
                 self.book_call(tx, position, call, now)?;
             }
             News::Comment(name, text) => step.announced |= self.comment(tx, &name, &text, now)?,
+            News::Forge(deed, answer) => {
+                self.deal(tx, position, deed, now, step)?;
+                step.leaves.push(answer);
+            }
             News::MayGoOn(answer) => self.consider(tx, position, answer, now, step)?,
         }
         Ok(())

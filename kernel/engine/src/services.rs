@@ -19,6 +19,7 @@ pub struct Services {
     pub models: Arc<dyn Models>,
     pub harnesses: Harnesses,
     pub trackers: crate::tracker::TrackerOpener,
+    pub forges: crate::forge::Forges,
     pub formatter: Formatter,
 }
 

@@ -27,6 +27,8 @@ pub(crate) struct Visit {
     pub survivors: Option<Survivors>,
     /// A child of a fan-out is shown its parent's.
     pub walk: Option<Box<Walk>>,
+    /// For a station that deals with the forge.
+    pub dealings: Option<Box<conduit_store::Dealings>>,
     /// The same for every attempt.
     pub idempotency_key: String,
     /// For an agent: changes when the card has been to any other station.
@@ -128,6 +130,8 @@ pub(crate) enum News {
     Paid(Call),
     /// For the ticket, once under this name.
     Comment(String, String),
+    /// Answered once it is stored.
+    Forge(crate::dealing::Deed, Sender<()>),
     /// The answer is no if this is dropped.
     MayGoOn(Sender<()>),
 }

@@ -2,16 +2,24 @@
 
 use serde::Serialize;
 
+use crate::forge::{Checkout, Handoff, Merge, StatusRule};
 use crate::template::Template;
 
 #[derive(Clone, Debug, Serialize)]
 pub enum Builtin {
     /// Whether any comment on the ticket starts with `marker`.
-    HasPlan { marker: String, key: String },
+    HasPlan {
+        marker: String,
+        key: String,
+    },
     /// Puts its text on the ticket.
     Comment(Template),
     /// Says on the ticket what a check has found.
     RecordValidation(Validation),
+    Checkout(Checkout),
+    PublishHandoff(Box<Handoff>),
+    MergePr(Merge),
+    CommitStatus(StatusRule),
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -31,6 +39,11 @@ impl Builtin {
             Builtin::HasPlan { key, .. } => vec![key.clone()],
             Builtin::Comment(_) => Vec::new(),
             Builtin::RecordValidation(validation) => validation.key.iter().cloned().collect(),
+            Builtin::Checkout(Checkout { key, .. }) | Builtin::MergePr(Merge { key, .. }) => {
+                Vec::from_iter(key.clone())
+            }
+            Builtin::PublishHandoff(handoff) => Vec::from_iter(handoff.key.clone()),
+            Builtin::CommitStatus(_) => Vec::new(),
         }
     }
 
@@ -39,12 +52,18 @@ impl Builtin {
             Builtin::HasPlan { .. } => "has_plan",
             Builtin::Comment(_) => "comment",
             Builtin::RecordValidation(_) => "record_validation",
+            Builtin::Checkout(_) => "checkout",
+            Builtin::PublishHandoff(_) => "publish_handoff",
+            Builtin::MergePr(_) => "merge_pr",
+            Builtin::CommitStatus(_) => "commit_status",
         }
     }
 
     pub fn edits_workspace(&self) -> bool {
-        match self {
-            Builtin::HasPlan { .. } | Builtin::Comment(_) | Builtin::RecordValidation(_) => false,
-        }
+        matches!(self, Builtin::Checkout(_) | Builtin::PublishHandoff(_))
+    }
+
+    pub fn uses_forge(&self) -> bool {
+        !matches!(self, Builtin::HasPlan { .. } | Builtin::Comment(_) | Builtin::RecordValidation(_))
     }
 }

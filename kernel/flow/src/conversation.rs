@@ -61,7 +61,7 @@ impl Chat {
 }
 
 /// A check that a person makes.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Ask {
     /// The file that lists what to choose from. Without one, the choice is to approve or reject.
     pub candidates: Option<Artifact>,
@@ -69,6 +69,8 @@ pub struct Ask {
     pub attachments: Vec<Artifact>,
     /// What a choice among candidates comes to where there is no channel to ask in.
     pub proceeds_unasked: bool,
+    /// It is put only if the event's commit comes from a fork.
+    pub guards_checkout: bool,
     #[serde(skip)]
     pub approvers: Vec<String>,
 }

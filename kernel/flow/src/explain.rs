@@ -238,7 +238,8 @@ fn outline_work(f: &mut Formatter, work: &Work) -> fmt::Result {
         Work::Rank(labour) => outline_labour(f, "ranked by", labour),
         Work::Ask(ask) => {
             let pick = ask.candidates.as_ref().map(|file| format!("for a pick from {}", file.path));
-            row(f, "asks", pick.as_deref().unwrap_or("for approval"))?;
+            let approval = if ask.guards_checkout { "for approval of a fork's commit" } else { "for approval" };
+            row(f, "asks", pick.as_deref().unwrap_or(approval))?;
             row(f, "approvers", joined(&ask.approvers, ", "))
         }
         Work::Template(_) => row(f, "renders", "a template"),

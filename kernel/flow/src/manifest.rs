@@ -28,6 +28,7 @@ pub struct Manifest {
     pub max_concurrent_runs: Option<u32>,
     pub retention: Retention,
     pub(crate) models: ModelSettings,
+    pub(crate) forge: Option<crate::forge::ForgeSettings>,
 }
 
 impl Manifest {
@@ -51,8 +52,9 @@ impl Manifest {
                 "budgets",
                 "retention",
                 "runtime_dir",
+                "forge",
             ];
-            let top = root.fields(&known, &["forge"])?;
+            let top = root.fields(&known, &[])?;
             let listed = top.get("flows").map(|at| listing::read(at, dir)).unwrap_or_default();
             let runtime_dir = top.text("runtime_dir").map(|it| HostPath(it.into()));
             Some(Self {
@@ -63,6 +65,7 @@ impl Manifest {
                 gates: listed.into_iter().map(|it| (it.name, it.gates)).collect(),
                 runtime_dir: runtime_dir.map(|it| it.resolve(dir, std::env::home_dir().as_deref())),
                 retention: Retention::read(top),
+                forge: top.get("forge").and_then(crate::load::forge::settings),
                 models: ModelSettings::read(top, vendors.model_protocols),
             })
         })

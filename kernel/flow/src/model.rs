@@ -78,6 +78,21 @@ impl Flow {
         self.ingress.iter().find_map(Binding::tracker)
     }
 
+    pub fn forge(&self) -> Option<&crate::forge::ForgeSettings> {
+        self.source.forge.as_ref()
+    }
+
+    /// A manifest's forge is every flow's, whether or not it has a use for one.
+    pub fn uses_forge(&self) -> bool {
+        self.stations.iter().any(|station| station.work.uses_forge())
+            || self.egress.iter().any(|egress| egress.address.is_pull_request())
+    }
+
+    /// Its workspace is then the repository's, and has none of the project's files.
+    pub fn checks_out(&self) -> bool {
+        self.stations.iter().any(|station| station.work.checks_out())
+    }
+
     pub fn station(&self, id: &StationId) -> Option<&Station> {
         self.positions.get(id).map(|position| &self.stations[*position])
     }
@@ -424,6 +439,11 @@ impl Address {
         Self { kind: kind.to_owned(), target: target.into(), endpoint: None }
     }
 
+    /// It stands for the comment on whichever pull request a run is about.
+    pub fn is_pull_request(&self) -> bool {
+        self.kind == crate::forge::COMMENT_KIND
+    }
+
     /// In a chat, a message can be edited, found again and answered. Elsewhere it is sent, and that is all.
     pub fn is_chat(&self) -> bool {
         self.endpoint.is_none()
@@ -452,6 +472,7 @@ pub enum Transport {
 pub enum Api {
     /// The target is a ticket's id.
     Tracker(crate::tracker::TrackerAccess),
+    Forge(crate::forge::ForgeAccess),
 }
 
 impl Endpoint {

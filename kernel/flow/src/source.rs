@@ -29,6 +29,8 @@ pub struct Source {
     pub tracker: Option<VettedTracker>,
     /// The manifest that `models` came from, if there was one.
     pub manifest: Option<PathBuf>,
+    /// The flow's own, or else the manifest's.
+    pub forge: Option<crate::forge::ForgeSettings>,
     /// Empty for a flow that calls no model.
     pub models: ModelSettings,
 }

@@ -121,6 +121,17 @@ impl Work {
         }
     }
 
+    pub fn checks_out(&self) -> bool {
+        matches!(self, Work::Builtin(Builtin::Checkout(_)))
+    }
+
+    pub fn uses_forge(&self) -> bool {
+        match self {
+            Work::Builtin(builtin) => builtin.uses_forge(),
+            work => matches!(work, Work::Ask(Ask { guards_checkout: true, .. })),
+        }
+    }
+
     pub fn may_write_by_programs(&self) -> bool {
         self.command().is_some_and(|it| !it.read_only)
             || self.agent().is_some_and(|it| !it.read_only && it.runs_programs())

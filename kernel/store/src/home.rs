@@ -55,6 +55,11 @@ impl Home {
         self.0.join("caches")
     }
 
+    /// Has a bare repository for each that has been fetched from a forge.
+    pub fn mirrors(&self) -> PathBuf {
+        self.0.join("mirrors")
+    }
+
     pub fn runs(&self) -> PathBuf {
         self.0.join("runs")
     }

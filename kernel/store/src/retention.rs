@@ -189,6 +189,7 @@ impl Tx<'_> {
             self.change(&format!("DELETE FROM {table} WHERE run = ?1"), [run.seq.0])?;
         }
         self.fact_forget(&format!("begun/{}", run.id))?;
+        self.fact_forget(&crate::dealings::fact_name(&run.id))?;
         self.change("DELETE FROM runs WHERE seq = ?1", [run.seq.0]).map(drop)
     }
 

@@ -4,7 +4,9 @@
 
 pub mod app;
 mod deliveries;
+pub mod git;
 mod issues;
+pub mod pulls;
 
 use std::sync::{Arc, Mutex, MutexGuard};
 

@@ -39,6 +39,7 @@ impl Checkup {
             .iter()
             .flat_map(|flow| &flow.ingress)
             .flat_map(|binding| binding.required_secret_variables())
+            .chain(flows.iter().filter(|flow| flow.uses_forge()).filter_map(|flow| Some(&*flow.forge()?.access.secret)))
             .collect();
         for variable in variables {
             self.report(format_args!("{variable} is set"), self.secret(variable).ok_or("it is unset or blank"))?;

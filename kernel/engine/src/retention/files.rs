@@ -37,7 +37,7 @@ impl<'a> Files<'a> {
     }
 
     pub fn measure(&mut self) {
-        self.bytes = size(&self.home.runs()) + size(&self.home.caches());
+        self.bytes = [self.home.runs(), self.home.caches(), self.home.mirrors()].iter().map(|dir| size(dir)).sum();
     }
 
     pub fn holds(&self, path: &Path) -> bool {
@@ -74,7 +74,7 @@ impl<'a> Files<'a> {
         }
     }
 
-    /// Those in which nothing has changed since `until`, and whose flow has no run under way.
+    /// Those in which nothing has changed since `until`, and whose flow has no run under way. Mirrors count too.
     pub fn drop_caches(&mut self, store: &mut Store, until: Millis) -> Result<()> {
         for cache in entries(&self.home.caches()).filter(|it| walk(&it.path()).all(|it| it.mtime() * 1000 <= until)) {
             store.write(|tx| -> Result<()> {
@@ -83,6 +83,13 @@ impl<'a> Files<'a> {
                 }
                 Ok(())
             })?;
+        }
+        // Whoever uses a mirror locks its directory and sets its date.
+        for mirror in entries(&self.home.mirrors()).map(|entry| entry.path()) {
+            let held = fs::File::open(&mirror).ok().filter(|dir| dir.try_lock().is_ok());
+            if held.as_ref().and_then(|dir| dir.metadata().ok()).is_some_and(|it| it.mtime() * 1000 <= until) {
+                self.discard(&mirror);
+            }
         }
         self.empty_trash();
         Ok(())

@@ -38,6 +38,9 @@ impl Workshop {
         visit: &Visit,
         checkpoint: &mut Checkpoint,
     ) -> Result<Verdict, Setback> {
+        if ask.guards_checkout && self.fork_question(visit)?.is_none() {
+            return Ok(Verdict::PASS);
+        }
         let stamp = checkpoint.stamp();
         let answered = visit.ask.as_ref().filter(|asked| asked.question.stamp == stamp);
         let can_ask = self.flow.egress_for(Purpose::Hitl).next().is_some() || ask.candidates.is_none();
@@ -61,6 +64,9 @@ impl Workshop {
             }
             Some(Choice::Other(text)) => (Some(text.as_str()), Some(text.as_str()), Verdict::PASS),
             Some(Choice::Approve) => (Some("approve"), None, Verdict::PASS),
+            Some(Choice::Reject(_)) if ask.guards_checkout => {
+                return Err(Setback::Declined("fork: its commit was not approved".to_owned()));
+            }
             Some(Choice::Reject(note)) => {
                 let note = note.clone().filter(|note| !note.is_empty()).unwrap_or("rejected without a note".to_owned());
                 (Some("reject"), None, Verdict { rejects: true, findings: vec![note], ..Verdict::PASS })
@@ -91,6 +97,7 @@ impl Workshop {
         let candidates = candidates.transpose()?;
         let about = if visit.assignment.origin.is_some() { format!(" for {}", visit.card) } else { String::new() };
         let text = match (&ask.template, &candidates) {
+            _ if ask.guards_checkout => self.fork_question(visit)?.unwrap_or_default(),
             (Some(template), _) => String::from_utf8_lossy(&self.fill(station, template, visit)?).into_owned(),
             (None, Some(_)) => format!("Which one would you like{about}?"),
             (None, None) => format!("Do you approve “{}”{about}?", station.id.as_written()),

@@ -110,11 +110,19 @@ impl Workshop {
             (self.site.mode != WorkspaceMode::InPlace && self.space.matches_project(path))
                 || self.space.digest(path, Flush::No).is_ok_and(|found| found.as_ref() == Some(digest))
         };
-        match scripts.iter().find(|(path, digest)| !is_genuine(path.as_path(), digest)) {
+        match scripts.iter().find(|(path, digest)| !self.flow.checks_out() && !is_genuine(path.as_path(), digest)) {
             Some((path, _)) => Err(Setback::Blocked(format!(
                 "`{path}` in the workspace is not the project's: an agent has changed it, or the project's is not committed"
             ))),
             None => Ok(()),
+        }
+    }
+
+    /// In a checkout, a word that names one of the flow's `scripts` from `dir` must not find the repository's file instead.
+    pub(super) fn pin_script(&self, word: &str, dir: &Path, scripts: &BTreeMap<RelPath, String>) -> String {
+        match RelPath::normalise(&dir.join(word)).ok().filter(|it| scripts.contains_key(it) && self.flow.checks_out()) {
+            Some(script) => self.site.project_root.join(script.as_path()).to_string_lossy().into_owned(),
+            None => word.to_owned(),
         }
     }
 

@@ -205,9 +205,12 @@ impl Workshop {
         };
         // The flow names its scripts from the workspace, which is not where a child's subflow starts.
         let is_moved = |path: &RelPath| matches!(command.cwd, Some(Cwd::CardDir)) && command.scripts.contains_key(path);
+        let dir = if let Some(Cwd::Inside(dir)) = &command.cwd { dir.as_path() } else { Path::new("") };
         let found = |token: &String| match RelPath::normalise(token.as_ref()).ok().filter(is_moved) {
-            Some(script) => self.site.workspace.join(script.as_path()).to_string_lossy().into_owned(),
-            None => token.clone(),
+            Some(script) if !self.flow.checks_out() => {
+                self.site.workspace.join(script.as_path()).to_string_lossy().into_owned()
+            }
+            _ => self.pin_script(token, dir, &command.scripts),
         };
         let job = Job {
             program: found(&command.program),
@@ -241,7 +244,7 @@ impl Workshop {
         env.extend(self.environment.values_of(variables));
         let file = |name, content: Option<String>| {
             let path = content.map(|content| self.hand_in(name, visit, content + "\n")).transpose()?;
-            Ok(path.map_or("/dev/null".to_owned(), |path| path.to_string_lossy().into_owned()))
+            Ok::<_, Setback>(path.map_or("/dev/null".to_owned(), |path| path.to_string_lossy().into_owned()))
         };
         let is_child = visit.assignment.origin.is_some();
         let survivors = visit.survivors.as_ref().map(|survivors| Value::from(self.describe_all(survivors)).to_string());

@@ -18,7 +18,7 @@ use crate::visit::{Setback, Visit};
 
 const TIMEOUT: Duration = Duration::from_secs(600);
 /// For a repository and a user that name no author.
-const IDENTITY: [(&str, &str); 2] = [("user.name", "Conduit"), ("user.email", "conduit@localhost")];
+pub(super) const IDENTITY: [(&str, &str); 2] = [("user.name", "Conduit"), ("user.email", "conduit@localhost")];
 
 impl Workshop {
     /// With nothing to commit it does nothing, so a crash cannot make it commit twice. Its output is the commit's hash.

@@ -174,9 +174,10 @@ impl Workshop {
         paths.try_for_each(|path| self.space.clear(&path).map_err(blocked("make way for", &path)))
     }
 
-    /// The project's files that stations run, each with its digest.
+    /// The project's files that stations run from the workspace, each with its digest.
     fn scripts(&self) -> impl Iterator<Item = (&RelPath, &String)> {
-        self.flow.stations.iter().filter_map(|station| station.work.scripts()).flatten()
+        let in_workspace = !self.flow.checks_out();
+        self.flow.stations.iter().filter(move |_| in_workspace).filter_map(|station| station.work.scripts()).flatten()
     }
 
     fn write_outputs(&self, station: &Station, visit: &Visit, content: &[u8]) -> Result<(), Setback> {

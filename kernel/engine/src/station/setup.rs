@@ -29,7 +29,10 @@ impl Workshop {
             git::clone(&site, &base_env).map_err(failed_to("clone", &site.project_root))?;
         }
         let policy = site.prepare(&flow)?;
-        let space = Workspace::new(&site).map_err(failed_to("open", &site.workspace))?;
+        let mut space = Workspace::new(&site).map_err(failed_to("open", &site.workspace))?;
+        if flow.checks_out() {
+            space.pin_inputs(&flow);
+        }
         Ok(Self {
             has_agents: flow.stations.iter().any(|station| station.work.agent().is_some()),
             flow,

@@ -1,6 +1,7 @@
 //! The directory that a run works in, and the only code through which the kernel touches it.
 
 mod beneath;
+mod checkout;
 mod digest;
 mod links;
 mod owned;
@@ -30,6 +31,8 @@ pub(crate) struct Workspace {
     displaced_count: AtomicU32,
     /// Absent unless the mode is `Linked`.
     links: Option<Mutex<Links>>,
+    /// Read from the project, whatever the workspace has there.
+    pinned: Vec<PathBuf>,
 }
 
 impl Workspace {
@@ -41,6 +44,7 @@ impl Workspace {
             home: site.home.path().to_owned(),
             displaced: site.dir.displaced(),
             displaced_count: AtomicU32::new(0),
+            pinned: Vec::new(),
             links: (site.mode == WorkspaceMode::Linked).then(Mutex::default),
         };
         space.with_links(|links| links.open(&space, Path::new("")))?;
@@ -76,6 +80,9 @@ impl Workspace {
 
     /// Opens what a command would find at `path`, unless that is outside both the workspace and the project.
     pub fn open(&self, path: &Path) -> io::Result<File> {
+        if self.pinned.iter().any(|pinned| path.starts_with(pinned)) {
+            return self.project.open(path);
+        }
         match self.own.open(path) {
             Err(error) if escapes(&error) && path.ancestors().any(|part| self.links_to_project(part)) => {
                 self.project.open(path)

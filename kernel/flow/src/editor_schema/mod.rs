@@ -4,6 +4,7 @@
 //! of every place named here, and fails on any difference. Which keys go together is left to the loader.
 
 mod channels;
+mod forge;
 mod graph;
 mod profile;
 mod shapes;
@@ -38,6 +39,7 @@ pub fn flow(vendors: Vendors) -> Value {
         ("security", security(), "What commands may touch"),
         ("caches", list(text()), "Variables that each name a writable directory shared by the flow's runs"),
         ("max_concurrent_runs", count(), "This flow's runs at once"),
+        ("forge", forge::forge(), "Where the code and its pull requests are; by default as in the manifest"),
         ("channels", channels, "The ways in and out"),
         ("output", object([("tag_assets", flag(), "Give each card an asset id")]), "Settings for results"),
     ]);
@@ -78,6 +80,7 @@ pub fn manifest(vendors: Vendors) -> Value {
         ("providers", map(provider), "Where models are served, by name"),
         ("prices", map(price), "By `provider/model` or by model"),
         ("budgets", object([("daily", daily(), "All flows since midnight UTC")]), "Limits over all flows"),
+        ("forge", forge::forge(), "For the flows that name none"),
         ("retention", retention(), "How long things are kept"),
     ]);
     document("Conduit manifest", top)

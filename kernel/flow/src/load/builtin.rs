@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::worker::{self, Post};
-use super::{Context, state};
+use super::{Context, forge, state};
 use crate::builtin::{Builtin, Validation};
 use crate::cursor::{Cursor, Fields};
 use crate::problem::Code;
@@ -19,6 +19,10 @@ const BUILTINS: &[(&str, (&[&str], Read))] = &[
     ("comment", (&["template", "template_file", "text_key"], comment)),
     ("has_plan", (&["marker", "writes_key"], has_plan)),
     ("record_validation", (&["validation_type", "passed_key", "summary_key", "command", "writes_key"], validation)),
+    ("checkout", (&["forks", "approvers", "writes_key"], forge::checkout)),
+    ("publish_handoff", (&["title", "body", "labels", "draft", "allow_uncommitted", "writes_key"], forge::handoff)),
+    ("merge_pr", (&["method", "delete_branch", "required_checks", "wait_minutes", "writes_key"], forge::merge)),
+    ("commit_status", (&["status", "passed_key", "context", "description"], forge::status)),
 ];
 
 pub(crate) fn names() -> Vec<&'static str> {
@@ -55,7 +59,13 @@ fn key(fields: Fields, default: &str, sample: Value, post: &Post, context: &Cont
 }
 
 /// For a builtin that is of use without it.
-fn optional_key(fields: Fields, default: &str, sample: Value, post: &Post, context: &Context) -> Option<String> {
+pub(super) fn optional_key(
+    fields: Fields,
+    default: &str,
+    sample: Value,
+    post: &Post,
+    context: &Context,
+) -> Option<String> {
     fields
         .get("writes_key")
         .or(post.station.list("writes").pop())
@@ -63,7 +73,7 @@ fn optional_key(fields: Fields, default: &str, sample: Value, post: &Post, conte
 }
 
 /// A key that it reads.
-fn given_key(at: Cursor, kind: Option<StateKind>, context: &Context) -> Option<String> {
+pub(super) fn given_key(at: Cursor, kind: Option<StateKind>, context: &Context) -> Option<String> {
     let name = at.text()?;
     let is_fit = context.state.0.get(name).is_some_and(|key| kind.as_ref().is_none_or(|kind| key.kind == *kind));
     is_fit.then(|| name.to_owned()).or_else(|| {

@@ -139,6 +139,7 @@ fn ask(fields: Fields, candidates: Option<Artifact>, files: &[Artifact], context
         template,
         attachments: fields.list("ask_attach").into_iter().filter_map(|at| named(at, files)).collect(),
         proceeds_unasked: fields.get("no_selection_policy").and_then(|at| at.choice(&policies)).unwrap_or(false),
+        guards_checkout: false,
         approvers: chat::people(fields, "approvers"),
         candidates,
     }

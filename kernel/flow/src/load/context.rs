@@ -47,6 +47,7 @@ pub(super) struct Context<'l> {
     pub can_deliver: bool,
     pub can_ask: bool,
     pub has_tracker: bool,
+    pub has_forge: bool,
     /// A subflow has none.
     pub state: Rc<StateTable>,
     pub attempts_max: u32,

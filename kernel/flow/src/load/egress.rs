@@ -5,7 +5,8 @@ use std::time::Duration;
 use super::{Context, variable_name};
 use crate::conversation::{HoldTimeout, OnTimeout};
 use crate::cursor::{Cursor, Fields};
-use crate::model::{Address, Egress, Endpoint, Purpose, Station, Transport};
+use crate::forge::COMMENT_KIND;
+use crate::model::{Address, Api, Egress, Endpoint, Purpose, Station, Transport};
 use crate::problem::Code;
 
 const KEYS: &[&str] = &["type", "target", "uses", "hold_timeout_seconds", "hold_timeout_minutes", "on_timeout"];
@@ -40,12 +41,18 @@ pub(super) fn read(items: Vec<Cursor>, chat: Option<&str>, context: &Context) ->
     entries.into_iter().map(|(egress, _)| egress).collect()
 }
 
-/// Only a chat has threads that an event could name.
+/// Only a chat has threads that an event could name, and a comment holds no files.
 pub(super) fn check_threads(at: Cursor, egress: &[Egress], stations: &[Station]) {
     let delivers_to_chat = egress.iter().any(|it| it.address.is_chat() && it.uses.contains(&Purpose::Delivery));
     if let Some(station) = stations.iter().find(|it| it.deliver.thread_from.is_some() && !delivers_to_chat) {
         let message = format!("station `{}` has `thread_from`, but no Slack entry takes `delivery`", station.id);
         at.report(Code::ConflictingKeys, message, "remove `thread_from`, or deliver to Slack");
+    }
+    let takes_files = egress.iter().any(|it| !it.address.is_pull_request() && it.uses.contains(&Purpose::Delivery));
+    let has_comment = egress.iter().any(|it| it.address.is_pull_request());
+    if let Some(station) = stations.iter().find(|it| has_comment && !takes_files && !it.deliver.files.is_empty()) {
+        let message = format!("station `{}` delivers files, which a pull request's comment cannot hold", station.id);
+        at.report(Code::ConflictingKeys, message, "deliver a `message`, or name `delivery` in another entry's `uses`");
     }
 }
 
@@ -55,6 +62,9 @@ fn entry(at: Cursor, may_answer: bool, context: &Context) -> Option<(Egress, boo
     let uses = fields.list("uses").into_iter().filter_map(|at| at.choice(&PURPOSES)).collect();
     let timeout = timeout(fields);
     let kind = kind?;
+    if kind == COMMENT_KIND {
+        return comment(fields, uses, context).map(|egress| (egress, true));
+    }
     let (own_keys, route) = match kind.as_str() {
         "webhook" => (WEBHOOK_KEYS, webhook(fields)),
         "email" => (EMAIL_KEYS, email(fields)),
@@ -67,6 +77,23 @@ fn entry(at: Cursor, may_answer: bool, context: &Context) -> Option<(Egress, boo
         at.report(Code::InvalidValue, format!("this {} entry cannot be sent to", address.kind), fix);
     }
     Some((Egress { address, uses, timeout }, fields.get("uses").is_some()))
+}
+
+fn comment(fields: Fields, uses: Vec<Purpose>, context: &Context) -> Option<Egress> {
+    const USES: [Purpose; 2] = [Purpose::Status, Purpose::Delivery];
+    fields.check_keys(&["type", "uses"], &[]);
+    super::forge::require(fields.at, context);
+    if let Some(at) = fields.get("uses").filter(|_| !uses.iter().all(|purpose| USES.contains(purpose))) {
+        let fix = "send asks and alerts to another channel";
+        at.report(Code::ConflictingKeys, "a pull request's comment takes only `status` and `delivery`", fix);
+    }
+    let transport = Transport::Api(Api::Forge(context.source.borrow().forge.as_ref()?.access.clone()));
+    let address = Address {
+        kind: COMMENT_KIND.to_owned(),
+        target: "its pull request".to_owned(),
+        endpoint: endpoint(fields, transport),
+    };
+    Some(Egress { address, uses: if fields.get("uses").is_some() { uses } else { USES.into() }, timeout: None })
 }
 
 fn chat_target(fields: Fields<'_>, may_answer: bool) -> Option<&str> {

@@ -5,6 +5,9 @@ use super::check::{CapPolicy, Gate};
 use super::station::{Declared, Output};
 use super::subflow;
 use super::worker::Worker;
+use crate::builtin::Builtin;
+use crate::conversation::Ask;
+use crate::forge::{Checkout, Forks};
 use crate::model::{Artifact, Edge, FanOut, Flow, Station, Target, Track, VisitResult};
 use crate::names::{RelPath, StationId};
 use crate::work::{Cwd, ImageInput, Labour, Work};
@@ -158,7 +161,11 @@ pub(super) fn lower(declared: Declared, links: Links) -> Vec<Station> {
     match worker {
         Some(Worker { subflow: Some(flow), .. }) => stages.add_subflow(*flow, &inputs, effectful),
         Some(Worker { role, work, .. }) => {
-            let maker = stages.add("", work, inputs.clone(), outputs.clone());
+            if let Work::Builtin(Builtin::Checkout(Checkout { forks: Forks::Ask, approvers, .. })) = &work {
+                let ask = Ask { guards_checkout: true, approvers: approvers.clone(), ..Ask::default() };
+                stages.add("", Work::Ask(ask), inputs.clone(), Vec::new()).guards_risk = true;
+            }
+            let maker = stages.add("fetch", work, inputs.clone(), outputs.clone());
             (maker.role, maker.effectful, maker.yields) = (role, effectful, declared.yields);
         }
         None => {}

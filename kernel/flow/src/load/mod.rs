@@ -13,6 +13,7 @@ mod check;
 mod context;
 mod edges;
 mod egress;
+pub(crate) mod forge;
 mod graph;
 mod harness;
 mod implied;
@@ -90,8 +91,8 @@ pub fn load_under(path: &Path, vendors: Vendors, manifest: Option<&Manifest>) ->
         Some(given) => given,
         None => &Manifest::nearest(&dir, vendors)?,
     };
-    let (models, manifest) = (manifest.models.clone(), manifest.path.clone());
-    compile(&path, Source { path: absolute, text, manifest, models, ..Source::default() }, Some(vendors))
+    let (models, forge, manifest) = (manifest.models.clone(), manifest.forge.clone(), manifest.path.clone());
+    compile(&path, Source { path: absolute, text, manifest, models, forge, ..Source::default() }, Some(vendors))
 }
 
 /// The flow that a directory stands for, which may not exist.
@@ -123,6 +124,7 @@ fn compile(shown_path: &Path, source: Source, vendors: Option<Vendors>) -> Resul
         can_deliver: false,
         can_ask: false,
         has_tracker: false,
+        has_forge: false,
         state: Default::default(),
         attempts_max: 0,
         skill_bytes_max: SKILL_BYTES_DEFAULT,
@@ -162,6 +164,7 @@ const TOP_KEYS: &[&str] = &[
     "state",
     "edges",
     "entry",
+    "forge",
     "workspace",
     "hooks",
 ];
@@ -183,6 +186,7 @@ fn flow(root: Cursor, mut context: Context) -> Option<Flow> {
     let channels = top.section("channels", &["ingress", "egress"], &[]);
     let stated = budgets::read(top, context.depth > 0);
     adopt_settings(&mut context, defaults, security, &stated);
+    forge::adopt(top, &mut context);
 
     let trackers = Vec::from_iter(channels.list("ingress").into_iter().filter(ingress::tracker::is_declared));
     let mut ingress: Vec<Binding> =
@@ -214,7 +218,8 @@ fn flow(root: Cursor, mut context: Context) -> Option<Flow> {
     let modes = [("per_run", WorkspaceMode::Linked), ("git", WorkspaceMode::Git), ("shared", WorkspaceMode::InPlace)];
     let workspace = defaults.get("workspace").and_then(|at| at.choice(&modes)).unwrap_or(WorkspaceMode::Linked);
     let provision = provision::read(top, defaults, &context);
-    let workspace = if provision.is_some() { WorkspaceMode::Provisioned } else { workspace };
+    let checks_out = context.depth == 0 && forge::complete(top, defaults, graph.0, &context);
+    let workspace = if provision.is_some() || checks_out { WorkspaceMode::Provisioned } else { workspace };
     let hook_timeouts = Vec::from_iter(provision.iter().flat_map(|it| it.scripts.keys().map(|_| it.timeout)));
     let numbered = || stations.iter().flatten().enumerate();
     let works = || stations.iter().flatten().map(|station| &station.work);

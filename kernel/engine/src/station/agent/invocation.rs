@@ -77,7 +77,7 @@ impl<'a> Invoker<'a> {
         shift.note("harness", &format!("{}{}", profile.name, defined.chain(resumed).collect::<String>()));
         shift.log("prompt", &memo.prompt);
         let defaults = launch.env.into_iter().map(|(name, value)| (name.to_owned(), value));
-        let mut words = profile.command.iter().cloned();
+        let mut words = profile.command.iter().map(|word| shop.pin_script(word, Path::new(""), &profile.scripts));
         Ok(Job {
             program: words.next().unwrap_or_default(),
             args: words.chain(launch.args).collect(),

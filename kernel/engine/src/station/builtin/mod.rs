@@ -1,5 +1,6 @@
 //! The kernel's own workers, which alone hold the tracker's and the forge's keys.
 
+mod forge;
 mod ticket;
 
 use conduit_flow::{Builtin, Station, Values};
@@ -22,6 +23,10 @@ impl Workshop {
             }
             Builtin::Comment(template) => self.comment(station, template, visit, hands)?,
             Builtin::RecordValidation(validation) => self.record_validation(validation, visit, hands),
+            Builtin::Checkout(rule) => self.forge_task(station, visit, hands)?.checkout(rule)?,
+            Builtin::PublishHandoff(rule) => self.forge_task(station, visit, hands)?.publish(rule)?,
+            Builtin::MergePr(rule) => self.forge_task(station, visit, hands)?.merge(rule)?,
+            Builtin::CommitStatus(rule) => self.forge_task(station, visit, hands)?.set_status(rule)?,
         };
         // It may have more to say than the station has asked for.
         writes.retain(|key, _| station.yields.writes.contains(key));

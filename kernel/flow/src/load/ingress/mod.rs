@@ -1,6 +1,6 @@
 //! `channels.ingress`.
 
-mod sources;
+pub(super) mod sources;
 pub(crate) mod tracker;
 
 use std::time::Duration;

@@ -73,7 +73,7 @@ fn owner(at: Cursor) -> Option<String> {
 }
 
 /// The token travels to it, so only this machine may be spoken to in the clear.
-fn api_url(at: Cursor<'_>) -> Option<&str> {
+pub(in crate::load) fn api_url(at: Cursor<'_>) -> Option<&str> {
     let url = at.text()?.trim_end_matches('/');
     let authority = url.strip_prefix("http://").and_then(|rest| rest.split('/').next()).filter(|it| !it.contains('@'));
     let host = authority.map(|it| it.rsplit_once(':').map_or(it, |(host, _)| host).trim_matches(['[', ']']));

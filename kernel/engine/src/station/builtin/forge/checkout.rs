@@ -1,0 +1,149 @@
+//! `checkout`: the event's exact commit, or else a branch of the run's own.
+
+use std::fs;
+
+use conduit_flow::{Checkout, Forks, Purpose, Values, WorkspaceMode, is_branch_name};
+use conduit_store::Head;
+use serde_json::json;
+
+use super::inside::tracking;
+use super::mirror::{Mirror, kept_ref};
+use super::{Halt, Task, short, written};
+use crate::station::commit::IDENTITY;
+use crate::station::{Workshop, blocked};
+use crate::visit::{Setback, Visit};
+
+impl Workshop {
+    /// What to ask before the event's commit is checked out. `None` if it needs no approval.
+    pub(in crate::station) fn fork_question(&self, visit: &Visit) -> Result<Option<String>, Setback> {
+        let event = visit.dealings.as_ref().and_then(|dealings| dealings.event.as_ref());
+        let allowed = event.filter(|head| self.flow.forge().is_some_and(|forge| forge.allows(&head.repo)));
+        let Some(Head { repo, sha, number: Some(number), fork: Some(fork), .. }) = allowed else { return Ok(None) };
+        if self.flow.egress_for(Purpose::Hitl).next().is_none() {
+            let fix = "add an entry to `channels.egress` that takes `hitl`, or set `forks`";
+            return Err(Setback::Declined(format!("fork: there is nobody to approve the code from {fork}; {fix}")));
+        }
+        Ok(Some(format!("{repo}#{number} comes from the fork {fork}. May its code run here, as of commit {sha}?")))
+    }
+}
+
+impl Task<'_> {
+    pub(in crate::station::builtin) fn checkout(mut self, rule: &Checkout) -> Result<Values, Setback> {
+        if self.shop.site.mode == WorkspaceMode::InPlace {
+            return Err(Setback::Blocked(
+                "`checkout` would replace the project's files; run it without --project-root".into(),
+            ));
+        }
+        let head = match self.event()? {
+            Some(Head { fork: Some(fork), .. }) if rule.forks == Forks::Never => {
+                return Err(Setback::Declined(format!("fork: the code comes from {fork}, and `forks` is `never`")));
+            }
+            _ if self.rehearses() && self.shop.environment.secret(&self.settings.access.secret).is_none() => {
+                self.note("rehearsed", format!("{} is not set, so nothing is fetched", self.settings.access.secret));
+                return Ok(Values::new());
+            }
+            Some(event) => self.check_out_commit(event)?,
+            None if self.visit.ticket().is_none() && self.shop.flow.ingress.iter().any(|it| it.route().is_some()) => {
+                let fix = "the event has to be a pull request's or a push, and any `substrate` has to keep its fields";
+                return Err(Setback::Broken(format!("no_commit: the input names no commit; {fix}")));
+            }
+            None => self.check_out_own_branch()?,
+        };
+        let Head { repo, sha, branch, number, base, fork } = head;
+        self.note("checked_out", format!("{repo} at {}", short(&sha)));
+        let found = json!({"repo": repo, "sha": sha, "branch": branch, "base": base, "number": number, "fork": fork});
+        Ok(written(rule.key.as_ref(), found))
+    }
+
+    /// Afresh, since the last commit's code has had the run of the workspace.
+    fn check_out_commit(&mut self, event: &Head) -> Result<Head, Halt> {
+        let mirror = self.mirror(&event.repo)?;
+        let base = event.base.as_deref().filter(|name| is_branch_name(name)).or(self.settings.base.as_deref());
+        let (tips, name) = (self.tips(&mirror, base, None)?, format!("event {:?} {:?}", event.number, event.branch));
+        self.fetch(&mirror, &[(&tips.base, &tips.base_tip), (&name, &event.sha)])?;
+        let branch = event.branch.as_deref().filter(|name| event.fork.is_none() && is_branch_name(name));
+        self.fill_workspace(&mirror, &[&tips.base], &name, branch, &event.sha)?;
+        let verified = event.clone();
+        self.record(move |dealings| dealings.verified = Some(verified))?;
+        Ok(event.clone())
+    }
+
+    /// What is in the workspace may be work under way, so that is only brought up to date.
+    fn check_out_own_branch(&mut self) -> Result<Head, Halt> {
+        let (repo, branch) = (self.repo()?, self.own_branch());
+        let mirror = self.mirror(repo)?;
+        let tips = self.tips(&mirror, self.settings.base.as_deref(), Some(&branch))?;
+        let mut commits = vec![(tips.base.as_str(), tips.base_tip.as_str())];
+        commits.extend(tips.branch_tip.as_deref().filter(|_| branch != tips.base).map(|tip| (branch.as_str(), tip)));
+        self.fetch(&mirror, &commits)?;
+        let (names, (newest, tip)) = (Vec::from_iter(commits.iter().map(|it| it.0)), commits[commits.len() - 1]);
+        if self.has_repository() {
+            let mut said = self.hand_in(&mirror, &names)?;
+            if said.is_ok() && newest == branch && self.current_branch()?.as_ref() == Some(&branch) {
+                said = self.inside(&["merge", "--quiet", "--ff-only", tip])?;
+            }
+            said.err().into_iter().for_each(|why| self.note("not_updated", why));
+        } else {
+            self.fill_workspace(&mirror, &names, newest, Some(&branch), tip)?;
+        }
+        let sha = self.current_commit()?.unwrap_or_default();
+        Ok(Head { repo: repo.to_owned(), sha, branch: Some(branch), base: Some(tips.base.clone()), ..Head::default() })
+    }
+
+    fn own_branch(&self) -> String {
+        let ticket = self.visit.ticket();
+        let suggested = ticket.and_then(|it| it.branch_name.clone());
+        suggested.filter(|name| is_branch_name(name) && !self.settings.protects(name)).unwrap_or_else(|| {
+            let name = ticket.map_or(self.shop.run.id.as_str(), |ticket| &ticket.identifier).to_lowercase();
+            let words = name.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|word| !word.is_empty());
+            let name = words.collect::<Vec<_>>().join("-");
+            format!("conduit/{}", if name.is_empty() { self.shop.run.id.as_str() } else { &name })
+        })
+    }
+
+    /// With a clone that shares no file with the mirror. The first of `branches` is the base, and `sha` is kept under `name`.
+    fn fill_workspace(
+        &mut self,
+        mirror: &Mirror,
+        branches: &[&str],
+        name: &str,
+        branch: Option<&str>,
+        sha: &str,
+    ) -> Result<(), Setback> {
+        let (clone, source) = (mirror.staging.join("clone"), mirror.dir.to_string_lossy());
+        fs::create_dir(&clone).map_err(blocked("create", &clone))?;
+        let (specs, kept, base) = (tracking(branches), kept_ref(name), format!("refs/remotes/origin/{}", branches[0]));
+        let mut fetch = vec!["fetch", "--quiet", "--no-tags", "--no-write-fetch-head", "--no-auto-gc", &source, &kept];
+        fetch.extend(specs.iter().map(String::as_str));
+        let identity = self.missing_identity()?;
+        let mut steps = vec![
+            vec!["init", "--quiet", "--template=", "--initial-branch=unborn"],
+            vec!["remote", "add", "origin", &mirror.remote.url],
+            fetch,
+            vec!["symbolic-ref", "refs/remotes/origin/HEAD", &base],
+            [&["checkout", "--quiet"], &branch.map_or(vec!["--detach"], |name| vec!["-B", name])[..], &[sha]].concat(),
+        ];
+        steps.extend(identity.into_iter().map(|(key, value)| vec!["config", key, value]));
+        for args in steps {
+            self.run(self.clean_job(mirror, &clone, &args))?.map_err(Setback::Failed)?;
+        }
+        let own = self.own_paths();
+        let escaped = |c: char| if "\\*?[ ".contains(c) { format!("\\{c}") } else { c.to_string() };
+        let lines =
+            own.iter().map(|path| format!("/{}\n", String::from_iter(path.to_string_lossy().chars().map(escaped))));
+        let info = clone.join(".git/info");
+        let excluded =
+            fs::create_dir_all(&info).and_then(|()| fs::write(info.join("exclude"), String::from_iter(lines)));
+        let filled = excluded.and_then(|()| self.shop.space.replace_with(&clone, &own));
+        filled.map_err(blocked("check out into", &self.shop.site.workspace))
+    }
+
+    /// What an agent's `git commit` would fail without.
+    fn missing_identity(&mut self) -> Result<Vec<(&'static str, &'static str)>, Setback> {
+        let mut missing = Vec::new();
+        for (key, fallback) in IDENTITY {
+            missing.extend(self.inside(&["config", "--global", key])?.is_err().then_some((key, fallback)));
+        }
+        Ok(missing)
+    }
+}
