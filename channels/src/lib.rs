@@ -5,6 +5,7 @@ mod courier;
 mod errand;
 mod forge;
 mod notice;
+mod offline;
 mod one_way;
 mod pace;
 mod route;
@@ -14,4 +15,5 @@ mod upload;
 
 pub use channel::{Channels, EGRESS_KINDS, Mode, fetcher, printable};
 pub use courier::Courier;
+pub use offline::tracker_opener;
 pub use route::{Lack, check_address};

@@ -1,5 +1,6 @@
 //! Moves a ticket, or comments on it.
 
+use conduit_adapters::trackers;
 use conduit_engine::ticketing::{self, Move};
 use conduit_engine::tracker::TrackerClient;
 use conduit_engine::{Bucket, Environment};
@@ -25,7 +26,7 @@ impl TicketDesk {
         let account =
             sha256_hex(Vec::from_iter(access.secrets.iter().filter_map(|it| environment.secret(it))).concat());
         let lane = format!("tracker/{}/{}", access.kind, &account[..12]);
-        Ok(Self { client: OPEN(access, environment)?, lane, expected: Vec::new() })
+        Ok(Self { client: trackers::open(access, environment)?, lane, expected: Vec::new() })
     }
 
     fn transition(&mut self, id: &str, to: &str) -> Result<Done, Fault> {
@@ -73,5 +74,3 @@ impl Desk for TicketDesk {
         ticketing::explain_refusal(tx, message, now())
     }
 }
-const OPEN: conduit_engine::tracker::TrackerOpener =
-    |access, _| Err(conduit_engine::tracker::TrackerFault::Misconfigured(format!("no {}", access.kind)));

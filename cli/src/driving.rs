@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use conduit_channels::{Channels, Courier, Mode, fetcher};
+use conduit_channels::{Channels, Courier, Mode, fetcher, tracker_opener};
 use conduit_engine::control::{find_run, pinned_flow};
 use conduit_engine::{Driven, Environment, Kernel, Start, report};
 use conduit_flow::{Flow, Limit, Manifest, Rejected, Usd};
@@ -83,6 +83,7 @@ pub fn for_listener(home: Home) -> anyhow::Result<Exit> {
         let Order { run_id, secrets, mode, may_send } = serde_json::from_str(&order?)?;
         (kernel.environment, kernel.services.fetcher) = (secrets.clone(), fetcher(mode));
         kernel.services.forges.rehearses = mode == Mode::Local;
+        kernel.services.trackers = tracker_opener(mode);
         let start = || {
             may_send.then(|| Courier::start(home.clone(), Channels::new(mode, &secrets), Some(run_id.clone()), || ()))
         };

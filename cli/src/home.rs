@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use conduit_engine::EngineError;
 use conduit_engine::control::find_run;
-use conduit_store::{Home, Run, RunId, Store};
+use conduit_store::{Home, Run, RunId, Store, Tx};
 use rustix::process::geteuid;
 
 use crate::exit::Usage;
@@ -74,9 +74,20 @@ impl HomePath {
         Home::find(&self.path()?)?.map(|home| Ok((home.clone(), Store::open(&home)?))).transpose()
     }
 
+    /// `id` may also be the identifier of the run's ticket.
     pub fn open_run(&self, id: &RunId) -> anyhow::Result<(Home, Store, Run)> {
         let (home, mut store) = self.open()?.ok_or_else(|| EngineError::UnknownRun(id.clone()))?;
-        let run = store.read(|tx| find_run(tx, id))?;
+        let run = store.read(|tx| -> anyhow::Result<Run> { Ok(find_run(tx, &run_meant(tx, id)?)?) })?;
         Ok((home, store, run))
+    }
+}
+
+/// `id` itself, unless that is no run's and is the identifier of a ticket that has one.
+pub fn run_meant(tx: &Tx, id: &RunId) -> anyhow::Result<RunId> {
+    let tickets = if tx.run_find(id)?.is_none() { tx.tickets_named(id.as_str())? } else { Vec::new() };
+    let mut runs = tickets.into_iter().filter_map(|ticket| ticket.run);
+    match (runs.next(), runs.next()) {
+        (run, None) => Ok(run.unwrap_or(id.clone())),
+        _ => Err(Usage(format!("{id} has a run in several flows; `conduit tickets {id}` lists them")).into()),
     }
 }

@@ -57,6 +57,8 @@ enum Command {
     Unpause(pause::Flows),
     /// List runs, or show one
     Status(status::Args),
+    /// List the tickets that polls have found, and why each is or is not running
+    Tickets(tickets::Args),
     /// List the events that were acknowledged, or replay one
     Events(events::Args),
     /// Show what happened in a run
@@ -142,6 +144,7 @@ fn execute(command: Command, home: HomePath) -> anyhow::Result<Exit> {
         Command::Unpause(args) => pause::undo(args, &home),
         Command::Doctor(args) => doctor::run(args, &home),
         Command::Status(args) => status::run(args, &home),
+        Command::Tickets(args) => tickets::run(args, &home),
         Command::Events(args) => events::run(args, &home),
         Command::Journal(args) => journal::run(args, &home),
         Command::Logs(args) => logs::run(args, &home),

@@ -10,9 +10,9 @@ use std::process::ExitCode;
 
 use anyhow::anyhow;
 use conduit_listener::{Host, run_in_listener};
-use conduit_store::{Home, RunId, Store};
+use conduit_store::{Home, RunId, Store, Tx};
 
-use crate::home::HomePath;
+use crate::home::{HomePath, run_meant};
 
 /// What a command needs beyond the files in the home.
 pub enum Need<'a> {
@@ -66,7 +66,8 @@ pub fn delegate(home: &HomePath, need: Need) -> anyhow::Result<Option<ExitCode>>
             Need::Listener => true,
             Need::Secrets => owner.is_some(),
             Need::SecretsOf(id) => {
-                owner.is_some() || Store::open(&home)?.read(|tx| tx.run_find(id))?.is_some_and(|run| run.managed)
+                let find = |tx: &Tx| anyhow::Ok(tx.run_find(&run_meant(tx, id)?)?);
+                owner.is_some() || Store::open(&home)?.read(find)?.is_some_and(|run| run.managed)
             }
         };
         // As text, because a broken pipe would otherwise count as the end of our own output.

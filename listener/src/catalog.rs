@@ -123,6 +123,7 @@ impl Catalog {
             Private::Secret.add(home.path(), &place)?;
         }
         store.write(|tx| tx.flow_serve(&served.name, &served.flow, settings.alert_channel.as_ref(), now()))?;
+        served.flow.warnings.iter().for_each(|warning| tracing::warn!(flow = %served.name, "{warning}"));
         let mut flows = self.0.write().unwrap_or_else(PoisonError::into_inner);
         Arc::make_mut(&mut flows).insert(served.name.clone(), Arc::new(served));
         Ok(())

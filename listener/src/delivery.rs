@@ -12,6 +12,7 @@ use conduit_store::{EventId, NewEvent, Packed, now};
 
 use crate::reply::{Outcome, Receipt, Refusal};
 use crate::served::Served;
+use crate::sources::Polls;
 use crate::writer::IgnoredLog;
 
 /// A flow and the index of one of its bindings.
@@ -28,17 +29,30 @@ pub(crate) fn sort(
     headers: &HeaderMap,
     body: &[u8],
     log: &IgnoredLog,
+    polls: &Polls,
 ) -> Result<Sorted, Refusal> {
     let mut flaws = Vec::new();
     routes.retain(|route| authenticate(route, headers, body).map_err(|flaw| flaws.push(flaw)).is_ok());
     if let Some((flaw, names)) = flaws.into_iter().max().filter(|_| routes.is_empty()) {
         return Err(Refusal::BadSignature(format!("the {} header {flaw}", names.join(" or "))));
     }
+    // What a tracker says about itself is not read: the poll finds out.
+    let is_wake = |(served, index): &mut Route| served.flow.ingress[*index].tracker().is_some();
+    let woken = routes.extract_if(.., is_wake).map(|(served, _)| {
+        polls.wake(&served.name);
+        Receipt { outcome: Outcome::Woken, run_id: None, flow: served.name.clone(), reason: None }
+    });
+    let mut woken = Vec::from_iter(woken);
+    if routes.is_empty() {
+        return Ok(Sorted { ignored: woken, ..Sorted::default() });
+    }
     let content_type = headers.get("content-type").and_then(|value| value.to_str().ok()).unwrap_or_default();
     let text = webhook::form_payload(content_type, body).map_or_else(|| decode_text(body), Ok).map_err(malformed)?;
     let kept = headers.keys().map(|name| name.as_str()).filter(|name| !webhook::is_credential(name));
     let kept: Vec<_> = kept.map(|name| (name, String::from_utf8_lossy(headers[name].as_bytes()))).collect();
-    offer(routes, &kept, &text, body, log)
+    let mut sorted = offer(routes, &kept, &text, body, log)?;
+    sorted.ignored.append(&mut woken);
+    Ok(sorted)
 }
 
 /// A failure comes with the headers in which the proof was looked for.

@@ -29,6 +29,7 @@ mod upkeep;
 mod watchdog;
 mod writer;
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicI64, AtomicU32, Ordering};
@@ -40,7 +41,9 @@ use conduit_adapters::slack::{Identity, SlackError, TOKEN_VARIABLE};
 use conduit_channels::{Channels, Courier, Mode};
 use conduit_engine::control::Redrive;
 use conduit_engine::{EngineError, Environment, UnreadableSecret};
-use conduit_flow::{APP_TOKEN_VARIABLE, Address, FlowName, Manifest, Rejected, SIGNING_SECRET_VARIABLE, Vendors};
+use conduit_flow::{
+    APP_TOKEN_VARIABLE, Address, FlowName, Gates, Manifest, Rejected, SIGNING_SECRET_VARIABLE, Ticket, Vendors,
+};
 use conduit_store::{Home, Millis, ProcessLock, RunId, Store, StoreError};
 use sd_notify::NotifyState;
 use tokio::net::TcpListener;
@@ -51,6 +54,7 @@ pub use catalog::{check, secret_text};
 pub use control::{Host, run_in_listener};
 pub use kernel::{BUSY_EXIT_CODE, KERNEL_ARGUMENTS, Order, READY_LINE, RELEASED_LINE};
 pub use roster::last_good_manifest;
+pub use sources::poll_failure_fact;
 use supervisor::Notice;
 
 /// The secrets that Conduit uses without a flow naming them.
@@ -77,6 +81,12 @@ pub struct Settings {
     /// Read again with the flows.
     pub manifest: Option<PathBuf>,
     pub flows: Vec<(FlowName, PathBuf)>,
+    /// The command line's, which replace those of every flow's tracker.
+    pub gates: Gates,
+    /// The manifest's at the start, which come next.
+    pub flow_gates: BTreeMap<FlowName, Gates>,
+    /// Dispatched once, at the start.
+    pub sample_tickets: Vec<(FlowName, Ticket)>,
     /// Start even if some flows do not load, as long as one does.
     pub tolerate_broken_flows: bool,
     pub vendors: Vendors,
@@ -154,6 +164,7 @@ struct Shared {
     /// How long event ids are remembered. Anything older may have run without leaving a trace.
     dedup_ms: AtomicI64,
     pollers: health::Pollers,
+    polls: sources::Polls,
     metrics: metrics::Metrics,
 }
 
@@ -210,6 +221,7 @@ pub fn listen(home: Home, settings: Settings, on_ready: impl FnOnce(SocketAddr))
         supervised_at: AtomicI64::new(conduit_store::now()),
         dedup_ms: AtomicI64::new(upkeep::dedup_ms(&settings, &mut store)?),
         pollers: Default::default(),
+        polls: Default::default(),
         metrics: Default::default(),
         home,
         settings,
@@ -217,6 +229,7 @@ pub fn listen(home: Home, settings: Settings, on_ready: impl FnOnce(SocketAddr))
         channels,
         supervisor,
     });
+    shared.polls.set_gates(&shared.settings.flow_gates);
     slack::learn_identity(&shared, &mut store)?;
     if !slack::is_heard(&shared)
         && shared.settings.mode == Mode::Live
@@ -252,6 +265,7 @@ pub fn listen(home: Home, settings: Settings, on_ready: impl FnOnce(SocketAddr))
                 _ = wake.recv() => {
                     shared.tell(Notice::Look);
                     shared.courier.wake();
+                    shared.polls.wake_all();
                 }
                 _ = hangup.recv() => if is_live { reloads.order() } else { break },
                 _ = interrupt.recv() => break,

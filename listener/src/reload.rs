@@ -92,6 +92,7 @@ impl Reloader {
             self.found_at = Some(Instant::now());
         }
         listing.inspect(|it| self.shared.dedup_ms.store(millis(it.retention.dedup), Ordering::Relaxed));
+        listing.inspect(|it| self.shared.polls.set_gates(&it.gates));
         let findings = self.reload_all(&manifest, afresh);
         if findings != self.findings {
             for (name, trouble) in findings.troubles.iter().filter(|it| self.findings.troubles.get(it.0) != Some(it.1))

@@ -22,6 +22,8 @@ pub(crate) enum Outcome {
     Filtered,
     PassLimit,
     RunNotAppendable,
+    /// It came from a tracker, which is polled now.
+    Woken,
 }
 
 /// What one flow made of a delivery.

@@ -1,13 +1,15 @@
 //! What the manifest said when it last loaded, so that a broken one does not keep the service from starting again.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use conduit_flow::{FlowName, Manifest};
+use conduit_flow::{FlowName, Gates, Manifest};
 use conduit_store::{Store, StoreError};
 
 #[derive(PartialEq, serde::Serialize, serde::Deserialize)]
 struct Roster {
     flows: Vec<(FlowName, PathBuf)>,
+    gates: BTreeMap<FlowName, Gates>,
     global_alert_channel: Option<String>,
     max_concurrent_runs: Option<u32>,
 }
@@ -19,6 +21,7 @@ fn fact(path: &Path) -> String {
 pub(crate) fn remember(store: &mut Store, path: &Path, manifest: &Manifest) -> Result<(), StoreError> {
     let roster = Roster {
         flows: manifest.flows.clone(),
+        gates: manifest.gates.clone(),
         global_alert_channel: manifest.global_alert_channel.clone(),
         max_concurrent_runs: manifest.max_concurrent_runs,
     };
@@ -32,6 +35,7 @@ pub(crate) fn remember(store: &mut Store, path: &Path, manifest: &Manifest) -> R
 pub fn last_good_manifest(store: &mut Store, path: &Path) -> Result<Option<Manifest>, StoreError> {
     Ok(store.read(|tx| tx.fact(&fact(path)))?.map(|roster: Roster| {
         let mut manifest = Manifest::of(roster.flows);
+        manifest.gates = roster.gates;
         manifest.global_alert_channel = roster.global_alert_channel;
         manifest.max_concurrent_runs = roster.max_concurrent_runs;
         manifest

@@ -166,7 +166,7 @@ impl Edge {
             return Err(Refusal::NoRoute);
         }
         let (bytes, share) = self.budget.read(body).await?;
-        let sort = move || delivery::sort(routes, &head.headers, &bytes, &self.writer.log);
+        let sort = move || delivery::sort(routes, &head.headers, &bytes, &self.writer.log, &self.shared.polls);
         let mut sorted = if share.is_some() { tokio::task::block_in_place(sort) } else { sort() }?;
         let mut receipts = if sorted.arrivals.is_empty() {
             Vec::new()

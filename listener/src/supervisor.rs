@@ -114,7 +114,8 @@ impl Supervisor {
                     Notice::Look => {}
                     Notice::Burst => self.burst_until = now() + BURST_END_MS,
                     Notice::Released(id, kernel) => {
-                        id.map(|id| self.slots.lock().remove(&id));
+                        let slot = id.and_then(|id| self.slots.lock().remove(&id));
+                        slot.inspect(|slot| self.shared.polls.wake(&slot.flow));
                         kernel.into_iter().for_each(|kernel| self.pool.take_back(kernel));
                     }
                     Notice::Busy(id) => self.ended(&id, None),
@@ -235,6 +236,7 @@ impl Supervisor {
             self.cooling.insert(run.id.clone(), now() + COOLDOWN_MS.max(millis(redrive.interval)));
         }
         self.shared.courier.wake();
+        self.shared.polls.wake(&run.flow);
         self.shared.tell(Notice::Look);
     }
 }

@@ -56,9 +56,13 @@ pub struct Signed {
 }
 
 impl Scheme {
-    /// `None` for a binding that is not a webhook.
+    /// `None` for a binding that takes no webhooks.
     pub fn of(binding: &Binding) -> Option<Self> {
-        if let Entry::Webhook { scheme, .. } = &binding.entry { Self::named(scheme) } else { None }
+        match &binding.entry {
+            Entry::Webhook { scheme, .. } => Self::named(scheme),
+            Entry::Tracker(tracker) => Self::named(&tracker.wake.as_ref()?.scheme),
+            Entry::Chat(_) | Entry::Schedule(_) | Entry::File(_) => None,
+        }
     }
 
     fn named(name: &str) -> Option<Self> {

@@ -1,9 +1,9 @@
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use conduit_channels::Mode;
 use conduit_engine::Environment;
-use conduit_flow::{Entry, Flow};
+use conduit_flow::{Entry, Flow, FlowName, Manifest, Ticket};
 use conduit_store::{Home, ProcessLock, Store};
 
 use super::send::{self, Delivery};
@@ -29,9 +29,9 @@ pub fn run(args: Args, home: &HomePath) -> anyhow::Result<Exit> {
     let manifest = manifest_at(&args.path)?;
     let flows = load_all(&manifest)?;
     let secrets = throwaway_secrets(&flows);
-    let samples = if args.sample { samples(&flows, &secrets)? } else { Vec::new() };
+    let (samples, tickets) = if args.sample { samples(&manifest, &flows, &secrets)? } else { Default::default() };
     let mut settings = args.options.settings(manifest, Mode::Local)?;
-    settings.environment = secrets.clone();
+    (settings.environment, settings.sample_tickets) = (secrets.clone(), tickets);
 
     // Never the default home: a listener there would run real queued events, and print their messages.
     let scratch;
@@ -65,14 +65,38 @@ fn throwaway_secrets(flows: &[Flow]) -> Environment {
     Environment(unset.map(|name| (name, uuid::Uuid::new_v4().simple().to_string())).collect())
 }
 
-fn samples(flows: &[Flow], secrets: &Environment) -> anyhow::Result<Vec<Delivery>> {
-    let sampled = flows.iter().map(|flow| (flow, flow.dir().join(SAMPLE_FILE))).filter(|(_, path)| path.exists());
-    let samples: Vec<Delivery> =
-        sampled.map(|(flow, path)| Delivery::new(flow, None, &path, None, secrets)).collect::<Result<_, _>>()?;
-    if samples.is_empty() {
+fn takes_posts(flow: &Flow) -> bool {
+    flow.ingress.iter().any(|binding| binding.tracker().is_none() && send::route_of(binding).is_some())
+}
+
+type Samples = (Vec<Delivery>, Vec<(FlowName, Ticket)>);
+
+fn samples(manifest: &Manifest, flows: &[Flow], secrets: &Environment) -> anyhow::Result<Samples> {
+    let (mut deliveries, mut tickets) = Samples::default();
+    for ((name, _), flow) in manifest.flows.iter().zip(flows) {
+        let Some(path) = Some(flow.dir().join(SAMPLE_FILE)).filter(|path| path.exists()) else { continue };
+        match flow.tracker().map(|_| sample_ticket(&path)) {
+            Some(Ok(ticket)) => tickets.push((name.clone(), ticket)),
+            Some(Err(why)) if !takes_posts(flow) => {
+                let fix =
+                    r#"write it like {"issue": {"id": "1", "identifier": "ENG-1", "title": "…", "state": "todo"}}"#;
+                return Err(Usage(format!("{} is not a ticket: {why}; {fix}", path.display())).into());
+            }
+            _ => deliveries.push(Delivery::new(flow, None, &path, None, secrets)?),
+        }
+    }
+    if deliveries.is_empty() && tickets.is_empty() {
         return Err(Usage(format!("there is no sample to send; save an event as {SAMPLE_FILE} beside the flow")).into());
     }
-    Ok(samples)
+    Ok((deliveries, tickets))
+}
+
+fn sample_ticket(path: &Path) -> anyhow::Result<Ticket> {
+    let mut sample: serde_json::Value = serde_json::from_str(&conduit_flow::read_text(path)?)?;
+    let issue = sample.get_mut("issue").ok_or_else(|| anyhow::anyhow!("it has no `issue`"))?;
+    let ticket: Ticket = serde_json::from_value(issue.take())?;
+    anyhow::ensure!(!ticket.id.is_empty(), "its `issue` has no `id`");
+    Ok(ticket)
 }
 
 /// Each line answers the oldest open ask.
@@ -106,6 +130,9 @@ fn greeting(flows: &[Flow], card: &ListenerCard, home: &Home) -> String {
     for (flow, binding) in flows.iter().flat_map(|flow| flow.ingress.iter().map(move |binding| (flow, binding))) {
         let entry = match (&binding.entry, send::route_of(binding).zip(binding.secret.as_ref())) {
             (Entry::Schedule(schedule), _) => format!("on the schedule {schedule}"),
+            (Entry::Tracker(_), _) => {
+                format!("its tracker is left alone; --sample dispatches the ticket in {SAMPLE_FILE}")
+            }
             (Entry::File(drop_box), _) => format!("takes the files dropped in {}", drop_box.dir.0.display()),
             (_, Some((route, secret))) => {
                 let made_up = card.secrets.0.get(&secret.current).map(|value| format!("={value}")).unwrap_or_default();
@@ -117,7 +144,7 @@ fn greeting(flows: &[Flow], card: &ListenerCard, home: &Home) -> String {
     }
     lines.push("To send events and look at runs from another terminal:".to_owned());
     lines.push(format!("  export CONDUIT_HOME={}", home.path().display()));
-    let posted = flows.iter().find(|flow| flow.ingress.iter().any(|binding| send::route_of(binding).is_some()));
+    let posted = flows.iter().find(|flow| takes_posts(flow));
     lines.extend(posted.map(|flow| format!("  conduit send {} EVENT.json; conduit status", flow.name)));
     let typing = if flows.iter().any(Flow::asks) { " Type your answer to a question here." } else { "" };
     lines.push(format!("Messages appear below.{typing} Ctrl-C stops."));

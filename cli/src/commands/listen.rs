@@ -3,7 +3,7 @@ use std::path::{Path, PathBuf};
 
 use conduit_channels::Mode;
 use conduit_engine::Environment;
-use conduit_flow::{FlowName, Manifest};
+use conduit_flow::{FlowName, Gates, Manifest};
 use conduit_listener::last_good_manifest;
 
 use crate::exit::{Exit, Usage};
@@ -20,6 +20,12 @@ pub struct Args {
     /// The flows to serve; without a name, a flow goes by its own
     #[arg(long, value_name = "NAME=PATH,…", value_delimiter = ',')]
     flows: Vec<String>,
+    /// Take only this person's tickets, whatever the flows say: `me`, a name, or `any`
+    #[arg(long, value_name = "WHO", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    assignee: Option<String>,
+    /// Take only tickets with this label, whatever the flows say; may be repeated
+    #[arg(long = "label", value_name = "LABEL", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    labels: Option<Vec<String>>,
     /// Check the flows, their secrets and this host, and exit
     #[arg(long)]
     pub validate: bool,
@@ -37,6 +43,7 @@ pub fn run(args: Args, home: &HomePath) -> anyhow::Result<Exit> {
     let home = home.or_in(manifest.runtime_dir.clone());
     let mut settings = args.options.settings(manifest, Mode::Live)?;
     settings.manifest = path;
+    settings.gates = Gates { assignee: args.assignee, labels: args.labels };
     settings.tolerate_broken_flows = args.manifest.is_some();
     if args.validate {
         let problems = conduit_listener::check(&std::path::absolute(home.path()?)?, &settings);

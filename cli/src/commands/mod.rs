@@ -20,6 +20,7 @@ pub mod run;
 pub mod schema;
 pub mod send;
 pub mod status;
+pub mod tickets;
 pub mod validate;
 
 /// How many of the latest rows a listing shows to a person.

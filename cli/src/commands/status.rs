@@ -1,5 +1,5 @@
 use conduit_engine::report::{self, Detail, Summary, describe_spend, moment};
-use conduit_store::RunId;
+use conduit_store::{RunId, TicketRow};
 
 use super::LISTED_MAX;
 use crate::exit::Exit;
@@ -8,7 +8,7 @@ use crate::out::{self, Out};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The run to show, with its cards
+    /// The run to show, with its cards, or its ticket's identifier
     run: Option<RunId>,
     /// Print one JSON object a line, and list every run
     #[arg(long)]
@@ -24,7 +24,8 @@ pub fn run(args: Args, home: &HomePath) -> anyhow::Result<Exit> {
                 let run = tx.run_get(run.seq)?;
                 report::detail(tx, &run, report::summary(tx, &home, run.clone())?)
             })?;
-            if args.json { out.json(&detail) } else { show(&mut out, detail) }?;
+            let ticket = store.read(|tx| tx.ticket_of_run(&run.id))?;
+            if args.json { out.json(&detail) } else { show(&mut out, detail, ticket) }?;
         }
         None => list(&mut out, home, args.json)?,
     }
@@ -66,11 +67,16 @@ fn list(out: &mut Out, home: &HomePath, json: bool) -> anyhow::Result<()> {
     out.table(["RUN", "FLOW", "STATE", "PASSES", "CREATED", "REASON"], rows)
 }
 
-fn show(out: &mut Out, Detail { summary: run, cards, asks, messages }: Detail) -> anyhow::Result<()> {
+fn show(
+    out: &mut Out,
+    Detail { summary: run, cards, asks, messages }: Detail,
+    ticket: Option<TicketRow>,
+) -> anyhow::Result<()> {
     let facts = [
         ("run", Some(run.run_id.to_string())),
         ("flow", Some(run.flow.to_string())),
         ("subject", run.run_key.as_ref().map(|key| key.join(" "))),
+        ("ticket", ticket.map(|it| format!("{} in {}: {}", it.identifier, it.state, it.standing.0))),
         ("state", Some(state(&run))),
         ("reason", run.reason.as_ref().map(|reason| reason.replace('\n', "\n           "))),
         ("passes", Some(run.passes.to_string())),

@@ -15,6 +15,7 @@ mod consulting;
 pub mod control;
 pub mod cost_budget;
 mod dealing;
+pub mod dispatch;
 mod driver;
 mod environment;
 mod error;

@@ -285,6 +285,7 @@ impl Pass {
                         Request::Supersede => "superseded by a newer event",
                         Request::Scrap => "scrapped on request",
                         Request::Withdraw => "cancelled by an event that matched `cancel_when`",
+                        Request::Recall => "its ticket is no longer active",
                         _ => "cancelled on request",
                     };
                     self.moves(now).end_all(reason);
@@ -334,7 +335,7 @@ impl Pass {
         let Some(outcome) = outcome else { return Ok(()) };
         self.board.note(now, &outcome.to_string(), None, run.reason.clone().unwrap_or_default());
         // A held effect keeps the pass from being withdrawn, but the rest of it must still not run.
-        run.request.take_if(|request| *request != Request::Withdraw || outcome.concludes());
+        run.request.take_if(|request| !matches!(request, Request::Withdraw | Request::Recall) || outcome.concludes());
         if outcome.concludes() && tx.events_are_waiting(run.seq)? {
             run.mark_due(tx.events_settle_at(run.seq)?.map_or(now, |at| at.max(now)));
         }

@@ -66,6 +66,10 @@ pub(crate) fn moves_of(tx: &Tx, run: RunSeq, pass: u32) -> Result<Vec<(Move, Mes
     Ok(messages.into_iter().filter_map(|message| Some((Move::of(&message)?, message))).collect())
 }
 
+pub(crate) fn has_unsent_move(tx: &Tx, run: RunSeq) -> Result<bool, StoreError> {
+    Ok(tx.messages_named_like(run, MOVES)?.iter().any(|message| message.next_at.is_some()))
+}
+
 /// Where a ticket may be that is `believed` to be somewhere after `moves`, since the last of them may have been refused.
 pub(crate) fn states_after(moves: &[(Move, Message)], believed: &str) -> Vec<String> {
     let mut states = vec![believed.to_owned()];

@@ -228,7 +228,11 @@ impl Binding {
     }
 
     pub fn route(&self) -> Option<&str> {
-        if let Entry::Webhook { route, .. } = &self.entry { Some(route) } else { None }
+        match &self.entry {
+            Entry::Webhook { route, .. } => Some(route),
+            Entry::Tracker(tracker) => Some(&tracker.wake.as_ref()?.route),
+            Entry::Chat(_) | Entry::Schedule(_) | Entry::File(_) => None,
+        }
     }
 
     pub fn tracker(&self) -> Option<&Tracker> {

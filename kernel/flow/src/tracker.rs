@@ -92,7 +92,7 @@ pub struct Wake {
 }
 
 /// Which tickets are a flow's, as far as one place says: the flow, the manifest or the command line.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Gates {
     pub assignee: Option<String>,
     /// A ticket needs all of them.

@@ -291,6 +291,23 @@ CREATE INDEX asks_by_pass ON asks (run, pass);
 CREATE INDEX asks_live ON asks (run, resolved_at) WHERE live;
 CREATE INDEX asks_expiring ON asks (expires_at) WHERE expires_at IS NOT NULL;
 
+-- A listed ticket's row outlasts its run, or retention would have an unchanged ticket dispatched again.
+CREATE TABLE tickets (
+    flow TEXT NOT NULL,
+    id TEXT NOT NULL,
+    identifier TEXT NOT NULL,
+    title TEXT NOT NULL,
+    state TEXT NOT NULL,
+    run_id TEXT,
+    presence TEXT NOT NULL,
+    standing TEXT NOT NULL,
+    why TEXT NOT NULL,
+    track TEXT,
+    PRIMARY KEY (flow, id)
+);
+CREATE INDEX tickets_unfinished ON tickets (flow) WHERE presence <> 'finished';
+CREATE INDEX tickets_by_run ON tickets (run_id) WHERE run_id IS NOT NULL;
+
 CREATE TABLE handled_replies (
     reply TEXT PRIMARY KEY,
     handled_at BIGINT NOT NULL

@@ -25,6 +25,7 @@ mod retention;
 mod runs;
 mod service;
 mod spend;
+mod tickets;
 mod walk;
 
 pub use asks::{Ask, Candidate, Choice, Question, Resolution};
@@ -49,6 +50,7 @@ pub use retention::*;
 pub use runs::{Allowance, Fence, NewRun, Outcome, Request, Run, RunSeq};
 pub use service::{Backlog, Troubles};
 pub use spend::{Call, CallResult, DAY_MS, Spend, StationSpend, Usage};
+pub use tickets::{Presence, TicketRow, Track};
 pub use walk::{EdgeTaken, NodeHistory, NodeStatus, Walk};
 
 /// Unix time in milliseconds, the only kind of time that is stored.

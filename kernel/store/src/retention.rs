@@ -188,6 +188,7 @@ impl Tx<'_> {
         for table in ["outbox", "intents", "active_workers", "doubts"] {
             self.change(&format!("DELETE FROM {table} WHERE run = ?1"), [run.seq.0])?;
         }
+        self.change("DELETE FROM tickets WHERE run_id = ?1 AND presence <> 'listed'", [run.id.as_str()])?;
         self.fact_forget(&format!("begun/{}", run.id))?;
         self.fact_forget(&crate::dealings::fact_name(&run.id))?;
         self.change("DELETE FROM runs WHERE seq = ?1", [run.seq.0]).map(drop)

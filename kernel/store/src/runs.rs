@@ -62,6 +62,8 @@ pub enum Request {
     AssumeDone,
     /// Stop, because an event matched `cancel_when`.
     Withdraw,
+    /// Stop, because the ticket has left its active states or its gates.
+    Recall,
     /// Give up on a held pass.
     Scrap,
     Cancel,
@@ -69,7 +71,7 @@ pub enum Request {
 
 impl Request {
     pub fn stops(self) -> bool {
-        matches!(self, Request::Supersede | Request::Withdraw | Request::Scrap | Request::Cancel)
+        matches!(self, Request::Supersede | Request::Withdraw | Request::Recall | Request::Scrap | Request::Cancel)
     }
 }
 

@@ -80,7 +80,7 @@ pub(super) async fn keep(source: Source, dir: PathBuf, lookout: Arc<Lookout>) {
     let rules = || source.routes.iter().filter_map(|(served, index)| served.flow.ingress[*index].drop_box());
     let (settle, deletes) = (rules().map(|it| it.settle).max().unwrap_or_default(), rules().all(|it| it.deletes));
     let mut porter = Porter { tray: Tray::new(&dir), source, dir, settle, deletes, lookout, seen: HashMap::new() };
-    let mut complaint = Complaint::new(&porter.source);
+    let mut complaint = Complaint::new(&porter.source.shared);
     loop {
         // Again each time, because a directory that has been replaced is no longer watched.
         block_in_place(|| porter.lookout.watch(&porter.dir));

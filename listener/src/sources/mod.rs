@@ -7,6 +7,7 @@ mod drop_box;
 mod lookout;
 mod recovery;
 mod schedule;
+mod tickets;
 mod tray;
 
 use std::borrow::Cow;
@@ -26,6 +27,8 @@ use crate::reply::Refusal;
 use crate::writer::Writer;
 pub(crate) use drop_box::directory;
 use lookout::Lookout;
+pub(crate) use tickets::Polls;
+pub use tickets::poll_failure_fact;
 
 /// A reload is followed within this time.
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
@@ -58,11 +61,16 @@ enum SourceError {
     #[error(transparent)]
     GitHub(#[from] conduit_adapters::api::ApiError),
     #[error(transparent)]
+    Tracker(#[from] conduit_engine::tracker::TrackerFault),
+    #[error(transparent)]
+    Engine(#[from] conduit_engine::EngineError),
+    #[error(transparent)]
     Io(#[from] std::io::Error),
 }
 
 pub(crate) fn start(shared: &Arc<Shared>, writer: &Writer) {
     tokio::spawn(follow_catalog(Arc::clone(shared), writer.clone()));
+    tokio::spawn(tickets::dispatch_samples(Arc::clone(shared), writer.clone()));
 }
 
 async fn follow_catalog(shared: Arc<Shared>, writer: Writer) {
@@ -70,6 +78,7 @@ async fn follow_catalog(shared: Arc<Shared>, writer: Writer) {
     let mut lookouts: BTreeMap<PathBuf, Arc<Lookout>> = BTreeMap::new();
     loop {
         let flows = shared.catalog.flows();
+        tickets::staff(&shared, &writer);
         let wanted = wanted(&shared);
         let same = |old: &Route, new: &Route| Arc::ptr_eq(&old.0, &new.0);
         for (kind, (routes, task)) in std::mem::take(&mut running) {
@@ -155,8 +164,8 @@ struct Complaint {
 }
 
 impl Complaint {
-    fn new(source: &Source) -> Self {
-        Self { shared: Arc::clone(&source.shared), text: None }
+    fn new(shared: &Arc<Shared>) -> Self {
+        Self { shared: Arc::clone(shared), text: None }
     }
 
     fn check<T>(&mut self, what: impl std::fmt::Display, result: Result<T, SourceError>) -> Option<T> {

@@ -42,7 +42,7 @@ pub(super) async fn keep(source: Source, hook: String) {
     let recoveries = bindings.filter_map(|(binding, token)| binding.recovery().zip(token.as_ref()));
     let keenest = recoveries.filter(|(it, _)| it.hook == hook).min_by_key(|(it, _)| it.interval);
     let Some((recovery, token)) = keenest else { return };
-    let mut complaint = Complaint::new(&source);
+    let mut complaint = Complaint::new(&source.shared);
     loop {
         let scanned = scan(&source, recovery, token).await;
         let done = complaint.check(format_args!("flow {} cannot recover missed deliveries", served.name), scanned);

@@ -21,7 +21,7 @@ const SLEEP_MAX: Duration = Duration::from_secs(30);
 pub(super) async fn keep(source: Source) {
     let (served, index) = &source.routes[0];
     let Entry::Schedule(schedule) = &served.flow.ingress[*index].entry else { return };
-    let (mut complaint, mut handled_until, mut due) = (Complaint::new(&source), 0, 0);
+    let (mut complaint, mut handled_until, mut due) = (Complaint::new(&source.shared), 0, 0);
     loop {
         if due > now() && handled_until <= now() + LEAD_MAX_MS {
             tokio::time::sleep(time_until(due).min(SLEEP_MAX)).await;

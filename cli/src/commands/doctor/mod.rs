@@ -6,6 +6,7 @@ mod harnesses;
 mod host;
 mod service;
 mod slack;
+mod trackers;
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
@@ -48,6 +49,7 @@ pub fn run(args: Args, home: &HomePath) -> anyhow::Result<Exit> {
     let flows = checkup.load(&manifest)?;
     checkup.flows(&flows, &std::path::absolute(home.path()?)?)?;
     checkup.host(&flows)?;
+    checkup.trackers(&flows, &manifest)?;
     checkup.slack(&flows, manifest.global_alert_channel.as_deref())?;
     if let Some(home) = Home::find(&home.path()?)? {
         checkup.service(host.as_ref(), &home)?;
