@@ -52,6 +52,7 @@ mod studio;
 mod subflows;
 mod support;
 mod ticket_workspaces;
+mod tickets;
 mod tool_calls;
 mod traces;
 mod waves;

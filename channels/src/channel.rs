@@ -58,9 +58,9 @@ impl Channels {
             return Some(Lack::unset(slack::TOKEN_VARIABLE));
         }
         let of_forge = flow.forge().filter(|_| flow.uses_forge()).map(|forge| &forge.access.secret);
-        let of_tracker = flow.tracker().into_iter().flat_map(|tracker| &tracker.access.secrets);
-        if let Some(name) = of_tracker.chain(of_forge).find(|name| self.environment.secret(name).is_none()) {
-            return Some(Lack::unset(name));
+        let unset = of_forge.filter(|name| self.environment.secret(name).is_none()).map(|name| Lack::unset(name));
+        if let Some(lack) = unset.or_else(|| crate::ticket::lack(&flow.tracker()?.access, &self.environment)) {
+            return Some(lack);
         }
         let named = flow.egress.iter().map(|egress| &egress.address).filter(|to| !to.is_pull_request());
         let mut addresses = named.chain(alert_channel);

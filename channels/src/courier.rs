@@ -38,7 +38,7 @@ impl Courier {
         let halted = Arc::clone(&is_halted);
         let thread = std::thread::spawn(move || match Store::open(&home) {
             Ok(store) => serve(
-                Sender { store, run, on_due: Box::new(on_due), is_halted: halted, desks: Vec::new() },
+                Sender { home, store, run, on_due: Box::new(on_due), is_halted: halted, desks: Vec::new() },
                 &channels,
                 &heard,
             ),

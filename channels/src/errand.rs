@@ -5,7 +5,7 @@ use std::time::Duration;
 use conduit_engine::tracker::TrackerFault;
 use conduit_engine::{Bucket, EngineError, Environment};
 use conduit_flow::Api;
-use conduit_store::{Message, Millis, Posted, SendState, StoreError, Tx, millis, now};
+use conduit_store::{Entry, Home, Journal, Message, Millis, Posted, SendState, StoreError, Tx, millis, now};
 
 use crate::channel::Channels;
 use crate::forge::ForgeDesk;
@@ -35,6 +35,11 @@ pub(crate) trait Desk: Send {
     /// In the transaction that gives up on the message, whose `error` says why.
     fn refused(&self, _tx: &Tx, _message: &Message) -> Result<(), StoreError> {
         Ok(())
+    }
+
+    /// What a write that was given up on is called in the log and the journal.
+    fn refusal(&self) -> &'static str {
+        "write_refused"
     }
 }
 
@@ -109,13 +114,17 @@ impl Sender {
                 return Ok(());
             }
         };
-        self.store.write(|tx| {
+        let is_refused = self.store.write(|tx| {
             pause.map_or(Ok(()), |until| desk.lane().pause(tx, until))?;
-            if tx.message_save(&mut message, now())? && message.state == SendState::Failed {
+            let is_refused = tx.message_save(&mut message, now())? && message.state == SendState::Failed;
+            if is_refused {
                 desk.refused(tx, &message)?;
             }
-            tx.messages_defer_followers(&message)
+            tx.messages_defer_followers(&message).map(|()| is_refused)
         })?;
+        if is_refused {
+            journal(&self.home, desk.refusal(), &message);
+        }
         // After a setback the secrets are read again.
         self.desks.extend((message.setbacks == 0).then(|| (api.clone(), desk)));
         Ok(())
@@ -139,6 +148,16 @@ impl Sender {
         let done = self.while_claimed(message, || desk.perform(&claimed))?;
         message.deadline = now();
         Ok(done.map(|done| settle(message, done)))
+    }
+}
+
+fn journal(home: &Home, kind: &str, message: &Message) {
+    let detail = format!("{}: {}", message.name, message.error.as_deref().unwrap_or_default());
+    tracing::warn!(run = run_of(message), "{kind}: {detail:?}");
+    let (at, pass, kind) = (now(), message.pass.number, kind.to_owned());
+    let entry = Entry { at, pass, kind, detail, ..Entry::default() };
+    if let Err(error) = Journal::open(home).and_then(|mut journal| journal.append(message.pass.run, &[entry])) {
+        tracing::warn!("the journal lost an entry: {error}");
     }
 }
 
@@ -200,6 +219,6 @@ fn set_back(message: &mut Message, fault: Fault, is_in_doubt: bool, took: Millis
     (pause >= BACKOFF_FIRST_MS).then(|| now() + pause)
 }
 
-pub(crate) fn run_of(message: &Message) -> Option<&str> {
+fn run_of(message: &Message) -> Option<&str> {
     message.run_id.as_ref().map(conduit_store::RunId::as_str)
 }

@@ -21,7 +21,7 @@ impl Lack {
         Self { setting: variable.to_owned(), fault: None }
     }
 
-    fn faulty(setting: &str) -> impl Fn(String) -> Self {
+    pub(crate) fn faulty(setting: &str) -> impl Fn(String) -> Self {
         move |fault| Self { setting: setting.to_owned(), fault: Some(fault) }
     }
 

@@ -11,7 +11,8 @@ use conduit_engine::control::message_given_up;
 use conduit_engine::{EngineError, LOG_CHANNEL};
 use conduit_flow::{Api, Purpose, Transport};
 use conduit_store::{
-    Message, Millis, Placement, Posted, Progress, RunId, SendState, Store, StoreError, Tx, millis, now, time_until,
+    Home, Message, Millis, Placement, Posted, Progress, RunId, SendState, Store, StoreError, Tx, millis, now,
+    time_until,
 };
 
 use crate::channel::{Channels, Mode, name_fact};
@@ -32,6 +33,7 @@ pub(crate) const FOLLOWS_A_FAILURE: &str = "something that comes before it was n
 
 pub(crate) struct Sender {
     pub is_halted: Arc<AtomicBool>,
+    pub home: Home,
     pub store: Store,
     /// `None` sends for every run.
     pub run: Option<RunId>,

@@ -7,11 +7,20 @@ use conduit_engine::{Bucket, Environment};
 use conduit_flow::{TrackerAccess, fold, is_among, sha256_hex};
 use conduit_store::{Message, StoreError, Tx, now};
 
-use crate::errand::{Desk, Done, Fault, run_of};
+use crate::errand::{Desk, Done, Fault};
+use crate::route::Lack;
 
 /// Within what GitHub allows for new content, which is the least of the three.
 const WRITES_A_MINUTE: u32 = 60;
 const BURST: u32 = 10;
+
+/// Only the adapter knows which of its variables it can do without.
+pub(crate) fn lack(access: &TrackerAccess, environment: &Environment) -> Option<Lack> {
+    let why = trackers::open(access, environment).err()?.to_string();
+    let is_named = |name: &&String| why.split(' ').any(|word| word == *name) && environment.secret(name).is_none();
+    let unset = access.secrets.iter().find(is_named).map(|name| Lack::unset(name));
+    Some(unset.unwrap_or_else(|| Lack::faulty("the tracker cannot be used:")(why)))
+}
 
 pub(crate) struct TicketDesk {
     client: Box<dyn TrackerClient>,
@@ -69,8 +78,10 @@ impl Desk for TicketDesk {
     }
 
     fn refused(&self, tx: &Tx, message: &Message) -> Result<(), StoreError> {
-        let why = message.error.as_deref().unwrap_or_default();
-        tracing::warn!(run = run_of(message), "tracker_write_refused: {why:?}");
         ticketing::explain_refusal(tx, message, now())
+    }
+
+    fn refusal(&self) -> &'static str {
+        "tracker_write_refused"
     }
 }

@@ -213,10 +213,11 @@ impl Binding {
         self.secret.iter().flat_map(SecretVariables::names).chain(token).chain(of_tracker).collect()
     }
 
-    /// Those of them that have to be set.
+    /// Those of them that have to be set. A tracker's adapter speaks for its own.
     pub fn required_secret_variables(&self) -> Vec<&str> {
         let previous = self.secret.as_ref().and_then(|secret| secret.previous.as_deref());
-        self.secret_variables().into_iter().filter(|name| Some(*name) != previous).collect()
+        let is_trackers = |name: &str| self.tracker().is_some_and(|it| it.access.secrets.iter().any(|own| own == name));
+        self.secret_variables().into_iter().filter(|name| Some(*name) != previous && !is_trackers(name)).collect()
     }
 
     pub fn recovery(&self) -> Option<&Recovery> {

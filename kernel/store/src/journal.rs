@@ -20,7 +20,7 @@ const PACK_ENTRIES_MAX: u32 = 500;
 /// A longer detail is kept once, under its hash, however many entries have it.
 const INLINE_BYTES_MAX: usize = 1024;
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Entry {
     pub at: Millis,
     pub pass: u32,

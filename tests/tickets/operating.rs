@@ -1,0 +1,52 @@
+//! What a flow with a tracker is refused or warned for, and what `doctor` says of it.
+
+use super::*;
+
+#[test]
+fn mistakes_in_a_trackers_keys_are_reported_together() {
+    let board = Board::working("true", "");
+    let flow = |ingress: &str| {
+        board.write_flow("flow.yaml", &[sh("work", "true", "")], &format!("channels:\n  ingress: {ingress}"))
+    };
+    flow("{type: tracker, kind: github, provider: {repo: a/b, token: ghp_literal}, debounce: {quiet_seconds: 1}}");
+    let refused = board.conduit("validate flow.yaml").exits(2);
+    refused.says("a secret does not belong").says("unknown key `debounce`").says("`active_states` names no state");
+
+    let sound = "type: tracker, kind: github, provider: {repo: a/b}, active_states: [todo]";
+    flow(&format!("{{{sound}, terminal_states: [Todo], max_concurrent_agents_by_state: {{tood: 1}}}}"));
+    board.conduit("validate flow.yaml").exits(2).says("both active and terminal").says("did you mean `todo`");
+    flow(&format!("[{{{sound}}}, {{{sound}}}]"));
+    board.conduit("validate flow.yaml").exits(2).says("a flow has one tracker");
+}
+
+#[test]
+fn an_agent_is_never_given_the_trackers_token() {
+    let agent = "  - {id: build, worker: {harness: builder, prompt: work}}\n".to_owned();
+    let board =
+        Board::new(&[agent], BRISK, "agents: {builder: {provider: codex, env: ['GH_TOKEN=env:GITHUB_TOKEN']}}\n");
+    board.conduit("validate flow.yaml").exits(2).says("`build` passes GITHUB_TOKEN on to an agent");
+}
+
+#[test]
+fn a_state_outside_the_vocabulary_is_a_warning_at_the_start_and_on_reload() {
+    let edges = |state| format!("edges: [{{from: work, to: __end__, on_enter: {{tracker_status: {state}}}}}]\n");
+    let stations = [sh("work", "true", "")];
+    let board = Board::new(&stations, BRISK, &edges("reveiw"));
+    let listener = board.listen();
+    listener.await_output("`reveiw`, which is not among the tracker's states");
+    board.rewrite(&stations, BRISK, &edges("rewiew"));
+    listener.await_output("`rewiew`, which is not among");
+}
+
+#[test]
+fn doctor_reads_the_tracker_and_a_listener_needs_its_token() {
+    let mut board = Board::working("true", "");
+    board.todo();
+    board.conduit("doctor").says("ok    flow flow can read its tickets in github").says("pass its gates: 1");
+    board.conduit("tickets").exits(0).says("no poll has found");
+    board.conduit("tickets GH-1").exits(2).says("no poll has found \"GH-1\"");
+    board.world.set_env("GITHUB_TOKEN", "revoked");
+    board.conduit("doctor").exits(1).says("FAIL  flow flow can read its tickets").says("Bad credentials");
+    board.world.set_env("GITHUB_TOKEN", "");
+    assert_ne!(board.conduit("listen --flows flow.yaml --port 0").says("GITHUB_TOKEN is not set").code, Some(0));
+}
