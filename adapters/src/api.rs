@@ -1,7 +1,7 @@
 //! What the clients of JSON APIs share: a request sent once, and what is known of it if it fails.
 
 use std::io::Read;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use reqwest::blocking::{Client, ClientBuilder, RequestBuilder};
 use reqwest::header::HeaderMap;
@@ -86,6 +86,10 @@ pub(crate) struct Answer {
 impl Answer {
     pub fn header(&self, name: &str) -> Option<&str> {
         self.headers.get(name)?.to_str().ok()
+    }
+
+    pub fn retry_after(&self) -> Option<Duration> {
+        crate::models::wait::asked(&self.headers, &serde_json::Value::Null, SystemTime::now())
     }
 
     /// No body counts as `null`.

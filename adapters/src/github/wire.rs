@@ -44,8 +44,7 @@ fn message(body: &Value) -> String {
 pub fn pause(answer: &Answer) -> Option<Duration> {
     let number = |name: &str| answer.header(name)?.parse::<u32>().ok();
     let reset = number("x-ratelimit-reset").filter(|_| number("x-ratelimit-remaining") == Some(0));
-    let stated = number("retry-after").map(|seconds| Duration::from_secs(seconds.into()));
-    stated.or(reset.map(|seconds| time_until(Millis::from(seconds) * 1000)))
+    answer.retry_after().or(reset.map(|seconds| time_until(Millis::from(seconds) * 1000)))
 }
 
 pub fn next_page(answer: &Answer, asked: &Url) -> Result<Option<Url>, ApiError> {

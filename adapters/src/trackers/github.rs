@@ -8,7 +8,7 @@ use serde::de::IgnoredAny;
 use serde_json::{Map, Value, json};
 
 use super::settings::{Settings, objection, vet_url, written};
-use super::{assignees, in_utc, without_repeats};
+use super::{assignees, in_utc, priority_named, without_repeats};
 use crate::api::ApiError;
 use crate::github::{API_URL_DEFAULT, Credentials, GitHub, Repo};
 
@@ -112,21 +112,8 @@ fn is_native(state: &str) -> bool {
 
 /// From `priority:2`, `priority/2`, `P2` or `priority: high`.
 fn priority(label: &str) -> Option<u32> {
-    let Some(rank) = label.strip_prefix("priority") else {
-        return label.strip_prefix('p')?.parse::<u8>().ok().map(rank_of);
-    };
-    match rank.trim_start_matches([':', '/', '-', ' ']) {
-        "urgent" | "critical" => Some(1),
-        "high" => Some(2),
-        "medium" => Some(3),
-        "low" => Some(4),
-        number => number.trim_start_matches('p').parse().ok().map(rank_of),
-    }
-}
-
-/// Nothing ranks above 1, so `P0` shares it.
-fn rank_of(number: u8) -> u32 {
-    number.max(1).into()
+    let after_word = label.strip_prefix("priority").map(|rest| rest.trim_start_matches([':', '/', '-', ' ']));
+    priority_named(after_word.or(label.starts_with('p').then_some(label))?)
 }
 
 impl Issues {

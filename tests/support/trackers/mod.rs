@@ -3,6 +3,9 @@
 #![allow(dead_code, reason = "each scenario uses a part")]
 
 mod desk;
+mod graphql;
+pub mod jira;
+pub mod linear;
 
 use std::sync::MutexGuard;
 
@@ -12,13 +15,16 @@ use serde_json::Value;
 use super::github::GitHub;
 use super::{World, wait_for, wait_until};
 
+pub const KINDS: [&str; 3] = ["github", "linear", "jira"];
 /// What every fake has. GitHub's are labels, and `Done` also closes an issue.
 pub const STATES: [&str; 8] = ["Backlog", "Todo", "In Progress", "Review", "Rework", "Merging", "Needs Human", "Done"];
 
-/// `kind` is `github`. Its secrets are put in the world's environment.
+/// Its secrets are put in the world's environment.
 pub fn start(kind: &str, world: &mut World) -> Box<dyn FakeTracker> {
     match kind {
         "github" => Box::new(GitHub::start(world)),
+        "linear" => Box::new(linear::Linear::start(world)),
+        "jira" => Box::new(jira::Jira::start(world)),
         _ => panic!("there is no fake of {kind}"),
     }
 }
