@@ -55,6 +55,7 @@ mod ticket_workspaces;
 mod tickets;
 mod tool_calls;
 mod traces;
+mod trackers;
 mod waves;
 mod webhook_out;
 mod workflows;

@@ -128,6 +128,8 @@ pub enum Mishap {
     LoseAnswer,
     /// Drops the connection without doing it.
     LoseRequest,
+    /// Likewise, but a stranger has posted the very same comment.
+    AsStranger,
 }
 
 #[derive(Default)]
@@ -186,6 +188,13 @@ impl Desk {
             None => Some(answer(&call, self)),
             Some(Mishap::Answer(reply)) => Some(reply),
             Some(Mishap::LoseRequest) => None,
+            Some(Mishap::AsStranger) => {
+                let before: Vec<_> = self.issues.iter().map(|issue| issue.comments.len()).collect();
+                answer(&call, self);
+                let added = self.issues.iter_mut().zip(before).flat_map(|(issue, count)| &mut issue.comments[count..]);
+                added.for_each(|comment| comment.author = "stranger".to_owned());
+                None
+            }
             Some(Mishap::LoseAnswer) => {
                 answer(&call, self);
                 None

@@ -167,7 +167,7 @@ fn search(call: &Call, desk: &Desk, index: &mut Index) -> Result<Value, String> 
     for (field, values) in terms {
         let is_asked = |name: &String| values.iter().any(|value| value.to_lowercase() == name.to_lowercase());
         match field {
-            "project" => found.retain(|_| values == [PROJECT_ID] || values == ["OPS"]),
+            "project" => found.retain(|_| values == ["OPS"]),
             "status" => found.retain(|issue| is_asked(&issue.state)),
             "labels" if !values.concat().contains(' ') => found.retain(|issue| issue.labels.iter().any(is_asked)),
             _ => return Err(format!("The value is not valid for the field '{field}'.")),

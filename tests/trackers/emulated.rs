@@ -1,0 +1,113 @@
+//! Against the npm package `emulate`, which somebody else wrote. `.ci/emulator` installs it and runs these.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+
+use super::*;
+use crate::support::github::app;
+
+/// It ends when its standard input is closed.
+struct Emulator {
+    url: String,
+    _process: Child,
+}
+
+impl Emulator {
+    fn start(service: &str, seed: Value) -> Self {
+        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/emulator.mjs");
+        let mut command = Command::new("node");
+        command.args([script, &std::env::var("EMULATOR").expect("run .ci/emulator"), service, &seed.to_string()]);
+        let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let url = BufReader::new(process.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+        Self { url, _process: process }
+    }
+
+    /// A POST if there is a body.
+    fn call(&self, path: &str, body: Option<Value>) -> Value {
+        let (client, url) = (conduit_adapters::http_client(&self.url).unwrap(), format!("{}{path}", self.url));
+        let request = if let Some(body) = body { client.post(url).json(&body) } else { client.get(url) };
+        request.bearer_auth("token").send().unwrap().error_for_status().unwrap().json().unwrap()
+    }
+}
+
+fn on_github(credentials: &str, gate: &str, author: &str) {
+    let permissions = json!({"issues": "write", "metadata": "read"});
+    let installation = json!({"installation_id": 7, "account": "acme", "repository_selection": "all"});
+    let key = app::private_key(true);
+    let app = json!({
+        "app_id": 42, "slug": "robot", "name": "Robot", "private_key": key,
+        "permissions": permissions, "installations": [installation],
+    });
+    let github = json!({"users": [{"login": "acme"}], "repos": [{"owner": "acme", "name": "app"}], "apps": [app]});
+    let emulator = Emulator::start("github", json!({"tokens": {"token": {"login": "acme"}}, "github": github}));
+    let file = |labels: Value| {
+        let issue = json!({"title": "Fix it", "labels": labels, "assignees": ["acme"]});
+        emulator.call("/repos/acme/app/issues", Some(issue));
+    };
+    (0..100).for_each(|_| file(json!(["conduit", "review"])));
+    file(json!(["todo"]));
+    file(json!(["conduit", "in progress", "P2"]));
+    emulator.call("/repos/acme/app/issues/102/comments", Some(json!({"body": "## Plan"})));
+
+    let mut world = World::new();
+    world.set_env("GITHUB_TOKEN", "token");
+    world.set_env("GITHUB_APP_PRIVATE_KEY", &key);
+    let provider = format!("kind: github, provider: {{repo: acme/app, api_url: '{}', {credentials}}}", emulator.url);
+    write_flow(&world, &format!("{provider}, {STATES}, required_labels: [conduit], assignee: {gate}"), "done", "make");
+    let _listener = world.listen();
+    wait_until("the issue to be moved", || {
+        let issue = emulator.call("/repos/acme/app/issues/102", None);
+        let labels = issue["labels"].as_array().unwrap().iter().map(|label| label["name"].as_str().unwrap().to_owned());
+        issue["state"] == "closed" && sorted(labels.collect()) == ["P2", "conduit", "done"]
+    });
+    assert_eq!(world.marks(), ["GH-102"]);
+    assert_eq!((&kept(&world, "GH-102")["priority"], &kept(&world, "state")["has_plan"]), (&json!(2), &json!(true)));
+    let comments = emulator.call("/repos/acme/app/issues/102/comments", None);
+    let [_, ours] = &comments.as_array().unwrap()[..] else { panic!("{comments}") };
+    assert!(ours["body"].as_str().unwrap().contains("PASSED"));
+    assert_eq!(ours["user"]["login"], author);
+}
+
+#[test]
+#[ignore = "needs the emulator"]
+fn github_with_a_token() {
+    on_github("", "me", "acme");
+}
+
+#[test]
+#[ignore = "needs the emulator"]
+fn github_as_an_app() {
+    on_github("app_id: '42'", "acme", "robot[bot]");
+}
+
+#[test]
+#[ignore = "needs the emulator"]
+fn linear() {
+    let issue = |title: String, assignee: &str| json!({"team": "APP", "title": title, "state": "Todo", "labels": ["conduit"], "assignee": assignee, "priority": 2});
+    let others = (0..60).map(|n| issue(format!("Other {n}"), "dev@example.com"));
+    let linear = json!({
+        "users": [{"email": "bot@example.com"}, {"email": "dev@example.com"}],
+        "tokens": [{"token": "token", "user": "bot@example.com"}],
+        "teams": [{"key": "APP", "name": "App"}],
+        "labels": [{"name": "conduit", "team": "APP"}],
+        "issues": others.chain([issue("Fix it".to_owned(), "bot@example.com")]).collect::<Value>(),
+        "comments": [{"issue": "APP-61", "user": "dev@example.com", "body": "## Plan"}],
+    });
+    let emulator = Emulator::start("linear", json!({"linear": linear}));
+    let mut world = World::new();
+    world.set_env("LINEAR_API_KEY", "token");
+    let provider = format!("kind: linear, provider: {{team: APP, endpoint: '{}/graphql'}}", emulator.url);
+    write_flow(&world, &format!("{provider}, required_labels: [conduit], assignee: me"), "done", "make");
+    let _listener = world.listen();
+    let query =
+        json!({"query": r#"{ issue(id: "APP-61") { state { name } comments { nodes { body user { email } } } } }"#});
+    let issue = wait_for("the issue to be moved", || {
+        let issue = emulator.call("/graphql", Some(query.clone()))["data"]["issue"].take();
+        Some(issue).filter(|issue| issue["state"]["name"] == "Done")
+    });
+    assert_eq!(world.marks(), ["APP-61"]);
+    assert_eq!((&kept(&world, "APP-61")["priority"], &kept(&world, "state")["has_plan"]), (&json!(2), &json!(true)));
+    let [_, ours] = &issue["comments"]["nodes"].as_array().unwrap()[..] else { panic!("{issue}") };
+    assert!(ours["body"].as_str().unwrap().contains("PASSED"));
+    assert_eq!(ours["user"]["email"], "bot@example.com");
+}
