@@ -329,3 +329,39 @@ fn a_poll_of_five_thousand_tickets_fetches_only_those_that_it_dispatches() {
     let mut later = board.hub.calls(Action::List).into_iter().skip(50);
     assert!(later.all(|call| call.status == 304 || call.param("page") == Some("50")));
 }
+
+#[test]
+fn more_blocked_tickets_than_one_poll_fetches_starve_no_other() {
+    let board = Board::working(MARK, "");
+    let (stuck, finishing) = (board.hub.add("", "backlog", &[]), board.hub.add("", "backlog", &[]));
+    let block_on = |blocker| board.hub.file(Issue { blockers: vec![blocker], ..Issue::default() }, "todo");
+    (0..70).for_each(|_| _ = block_on(stuck));
+    let (blocked, free, _listener) = (block_on(finishing), board.todo(), board.listen());
+    board.await_standing(free, "unchanged");
+    board.await_standing(blocked, "blocked");
+    board.hub.close(finishing);
+    board.await_standing(blocked, "unchanged");
+    assert_eq!(board.started(), ["74", "73"]);
+}
+
+#[test]
+fn every_tracker_has_a_parent_run_again_once_its_new_subtasks_are_done() {
+    for kind in ["github", "linear", "jira"] {
+        let mut world = World::new();
+        let tracker = trackers::start(kind, &mut world);
+        let edges = "edges:
+  - {from: __start__, to: work, on_enter: {tracker_status: in progress}}
+  - {from: work, to: __end__, when: 'issue.subtask_progress.done == 1', on_enter: {tracker_status: done}}
+  - {from: work, to: __end__}\n";
+        let rest = ingress(&*tracker, &format!("{BRISK}, tracker_writes: conductor")) + edges;
+        world.write_flow("flow.yaml", &[sh("work", "mark $CONDUIT_ISSUE_IDENTIFIER; await split", "")], &rest);
+        let (parent, _listener) = (tracker.add("parent", "todo", &[]), world.listen());
+        tracker.await_state(parent, "in progress");
+        let child = tracker.file(Issue { parent: Some(parent), ..Issue::default() }, "backlog");
+        world.release("split");
+        wait_until("the parent to wait", || world.conduit("tickets").stdout.contains("0 of 1 are done"));
+        tracker.close(child);
+        tracker.await_state(parent, "done");
+        assert_eq!(world.marks(), [tracker.identifier(parent), tracker.identifier(parent)], "{kind}");
+    }
+}

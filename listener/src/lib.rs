@@ -199,6 +199,7 @@ pub fn listen(home: Home, settings: Settings, on_ready: impl FnOnce(SocketAddr))
         ProcessLock::try_acquire(&home.listener_lock())?.ok_or(ListenError::HomeBusy(home.path().to_owned()))?;
 
     let mut store = Store::open(&home)?;
+    store.write(conduit_engine::cost_budget::begin_process)?;
     let channels = Channels::new(settings.mode, &settings.environment);
     let catalog = Catalog::start(&mut store, &home, &settings, &channels)?;
     let bind = |address| runtime.block_on(TcpListener::bind(address)).map_err(|it| ListenError::Bind(address, it));

@@ -85,8 +85,9 @@ fn a_halt_that_nobody_resumes_is_a_failure() {
     let rest = ingress(&board.hub, &format!("{BRISK}, {TWO_TRIES}")).replace("budgets: {per_card", late);
     board.write_flow("flow.yaml", &stations, &rest);
     let (number, listener) = (board.todo(), board.listen());
-    board.await_standing(number, "given_up");
-    assert!(listener.output().contains("has halted"));
+    let why = board.await_standing(number, "given_up")["why"].to_string();
+    assert!(why.contains("wall_clock_minutes"), "{why}");
+    listener.await_output("flow GH-1: pass 1 has halted");
     assert!(!board.marks().contains(&"never".to_owned()));
     assert_eq!(board.status("GH-1")["passes"], 2);
 }
@@ -144,4 +145,20 @@ fn a_poll_waits_out_a_rate_limit_and_one_unreadable_ticket_holds_up_no_other() {
     board.await_standing(unreadable, "unreadable");
     let lists = board.hub.calls(Action::List);
     assert!((lists[1].at - lists[0].at).as_secs() >= 2);
+}
+
+#[test]
+fn a_spent_process_budget_stops_dispatch_until_a_restart() {
+    let mut world = programs::played(&[], "", "mark $CONDUIT_ISSUE_ID; answer done");
+    let board = Board { hub: GitHub::start(&mut world), world };
+    let agent = "  - {id: build, worker: {harness: p, prompt: work}}\n".to_owned();
+    let rest = "agents: {p: {provider: claude, writable: ['@out']}}\ncost_budget: {per_process_usd: 0.001}\n";
+    board.rewrite(&[agent], &format!("{BRISK}, max_concurrent_agents: 1"), rest);
+    let (first, second, listener) = (board.todo(), board.todo(), board.listen());
+    board.await_standing(first, "unchanged");
+    assert!(board.await_standing(second, "queued")["why"].as_str().unwrap().contains("per_process_usd"));
+    assert_eq!(board.settled_marks().len(), 1);
+    drop(listener);
+    let _listener = board.listen();
+    board.await_standing(second, "unchanged");
 }

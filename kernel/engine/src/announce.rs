@@ -29,7 +29,9 @@ impl Announcer<'_> {
     /// A run that was started in a thread needs no introduction there.
     fn subject(&self) -> String {
         let key = self.run.run_key.as_ref().filter(|_| self.run.origin.is_none());
-        format!("{}{}", self.run.flow, key.map(|key| format!(" {}", key.join(" "))).unwrap_or_default())
+        let ticket = self.flow.tracker().and_then(|_| self.tx.ticket_of_run(&self.run.id).ok().flatten());
+        let name = ticket.map(|ticket| ticket.identifier).or(key.map(|key| key.join(" ")));
+        format!("{}{}", self.run.flow, name.map(|name| format!(" {name}")).unwrap_or_default())
     }
 
     /// In a chat, one message for each pass, edited as the pass goes on.

@@ -43,6 +43,10 @@ pub struct Track {
     pub event: Option<EventId>,
     /// A digest of what the ticket said then.
     pub content: String,
+    /// How many it had then.
+    pub subtasks: u32,
+    /// Its pass saw more, which a list may not show.
+    pub has_new_subtasks: bool,
     /// In these states nobody has moved it since.
     pub rests_in: Vec<String>,
     /// The end of a pass that the other fields take into account.

@@ -38,6 +38,10 @@ pub fn review(tx: &Tx, tracker: &Tracker, row: &mut TicketRow, now: Millis) -> R
     let Some(run) = row.run.as_ref().map(|id| tx.run_find(id)).transpose()?.flatten() else { return Ok(None) };
     let (busy, track) = (activity(&run), &mut row.track);
     track.halted_at = track.halted_at.or(Some(now)).filter(|_| busy == Some(Standing::Halted));
+    // The scrapping that ends a halt would hide its cause.
+    if busy.is_some() && track.judged.is_none() && run.request != Some(Request::Scrap) {
+        track.remark = if busy == Some(Standing::Halted) { remark(&run) } else { String::new() };
+    }
     let ending = Some(format!("{} {}", run.passes, run.outcome.map(|it| it.to_string()).unwrap_or_default()));
     let is_settled = track.judged == ending && !track.awaits_move;
     let Some(event) = track.event.as_ref().filter(|_| busy.is_none() && !is_settled) else { return Ok(busy) };
@@ -61,10 +65,16 @@ pub fn review(tx: &Tx, tracker: &Tracker, row: &mut TicketRow, now: Millis) -> R
     Ok(None)
 }
 
-fn fail(tracker: &Tracker, track: &mut Track, run: &Run, now: Millis) {
+fn remark(run: &Run) -> String {
     let reason = run.reason.as_deref().and_then(|reason| reason.lines().next()).unwrap_or_default();
+    reason[..reason.floor_char_boundary(REMARK_BYTES_MAX)].to_owned()
+}
+
+fn fail(tracker: &Tracker, track: &mut Track, run: &Run, now: Millis) {
+    if track.remark.is_empty() || track.judged.is_some() {
+        track.remark = remark(run);
+    }
     track.failures += 1;
-    track.remark = reason[..reason.floor_char_boundary(REMARK_BYTES_MAX)].to_owned();
     track.retry_at = now + backoff(tracker, track.failures);
 }
 
@@ -77,6 +87,7 @@ fn judge(tx: &Tx, tracker: &Tracker, track: &mut Track, run: &Run, now: Millis) 
     }
     let walk = tx.cards_of(run.latest_pass())?.into_iter().next().and_then(|card| card.walk);
     let Some(Walk { ticket: Some(ticket), routed_on, .. }) = walk.map(|walk| *walk) else { return Ok(()) };
+    track.has_new_subtasks = ticket.subtask_progress.total > track.subtasks;
     let moves = moves_of(tx, run.seq, run.passes)?;
     let before_last_edge = routed_on.filter(|state| fold(state) != fold(&ticket.state));
     track.rests_in = match (before_last_edge.filter(|_| run.outcome == Some(Outcome::Complete)), moves.split_last()) {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use conduit_flow::json::Document;
 use conduit_flow::{Condition, Event, Gates, Relative, Selector, Ticket, Tracker, fold, is_among, sha256_hex};
-use conduit_store::{Millis, Track, millis};
+use conduit_store::{EventId, Millis, Track, millis};
 use serde_json::json;
 
 use crate::report::moment;
@@ -103,7 +103,7 @@ impl Rules<'_> {
         match (is_among(&ticket.state, &track.rests_in), track.failures) {
             (true, _) if track.is_given_up => Some(Standing::GivenUp(track.remark.clone())),
             (true, 1..) => (now < track.retry_at).then_some(Standing::BackingOff(track.failures, track.retry_at)),
-            (true, 0) if self.content(ticket) == track.content => Some(Standing::Unchanged(track.remark.clone())),
+            (true, 0) if !self.is_edited(ticket, track) => Some(Standing::Unchanged(track.remark.clone())),
             _ if track.streak >= STREAK_MAX && !track.is_given_up => {
                 Some(Standing::Exhausted(format!("{STREAK_MAX} passes in a row have each asked for another")))
             }
@@ -148,36 +148,43 @@ impl Rules<'_> {
         Some(format!("`when` requires that {failed}, but it is {}", event.describe(&failed.selector)))
     }
 
-    /// What an edit changes. Comments do not count, nor do the labels that stand for states.
-    pub fn content(&self, ticket: &Ticket) -> String {
+    fn is_edited(&self, ticket: &Ticket, track: &Track) -> bool {
+        track.has_new_subtasks
+            || ticket.subtask_progress.total > track.subtasks
+            || self.content(ticket) != track.content
+    }
+
+    /// Comments do not count, nor do the labels that stand for states.
+    fn content(&self, ticket: &Ticket) -> String {
         let mut labels = Vec::from_iter(ticket.labels.iter().filter(|it| !is_among(it, &self.tracker.access.states)));
         labels.sort();
         let description = ticket.description.as_deref().unwrap_or_default();
-        sha256_hex(json!([ticket.title, description, labels, ticket.subtask_progress.total]).to_string())[..32].into()
+        sha256_hex(json!([ticket.title, description, labels]).to_string())[..32].into()
     }
 
     /// Notes that `ticket` is about to be dispatched. An event that never reached the store keeps its id.
-    pub fn begin(&self, ticket: &Ticket, track: &Track, new_event: conduit_store::EventId) -> Track {
+    pub fn begin(&self, ticket: &Ticket, track: &Track, new_event: EventId) -> Track {
         let (content, rests_in) = (self.content(ticket), vec![ticket.state.clone()]);
+        let subtasks = ticket.subtask_progress.total;
         if track.judged.is_none() && track.event.is_some() {
-            return Track { content, rests_in, ..track.clone() };
+            return Track { content, subtasks, rests_in, ..track.clone() };
         }
         let failures = attempt(ticket, track) - 1;
         let streak = if track.is_given_up { 1 } else { track.streak + u32::from(failures == 0) };
-        Track { event: Some(new_event), content, rests_in, failures, streak, ..Track::default() }
+        Track { event: Some(new_event), content, subtasks, rests_in, failures, streak, ..Track::default() }
     }
 
     /// Of a ticket that is excluded. If it has changed, its coming back is a fresh start. If only the flow has, it is not.
     pub fn leave(&self, ticket: &Ticket, track: &mut Track) {
         track.streak = 0;
-        if !is_among(&ticket.state, &track.rests_in) || (self.content(ticket) != track.content && !track.is_given_up) {
+        if !is_among(&ticket.state, &track.rests_in) || (self.is_edited(ticket, track) && !track.is_given_up) {
             *track = Track::default();
         }
     }
 }
 
 /// From 1. A move starts the count again.
-pub fn attempt(ticket: &Ticket, track: &Track) -> u32 {
+fn attempt(ticket: &Ticket, track: &Track) -> u32 {
     let counts = track.judged.is_none() || is_among(&ticket.state, &track.rests_in);
     if counts { track.failures + 1 } else { 1 }
 }

@@ -2,9 +2,9 @@
 
 use std::collections::{HashMap, HashSet};
 
-use conduit_engine::dispatch::{Standing, books};
+use conduit_engine::dispatch::{Rules, Standing, books};
 use conduit_engine::plots;
-use conduit_flow::{Ticket, Work, fold};
+use conduit_flow::{Flow, Ticket, Work, fold};
 use conduit_store::{Millis, Presence, Run, StoreError, Track, Tx, millis, now};
 
 use super::tick::{Entry, FETCHES_MAX, Tick};
@@ -42,75 +42,34 @@ impl Tick<'_> {
         Ok(())
     }
 
+    /// `ticket` is `None` if it is gone.
     fn see_one_off(&mut self, entry: &mut Entry, ticket: Option<&Ticket>) -> Result<(), SourceError> {
-        let is_as_left =
-            entry.row.presence == Presence::Away && ticket.is_some_and(|it| fold(&it.state) == fold(&entry.row.state));
         let Some(exclusion) = ticket.map_or(Some(Standing::Gone), |it| self.rules.exclusion(it)) else { return Ok(()) };
         // Its last move has to be known before its absence means anything.
         if entry.busy == Some(Standing::Sending) && exclusion != Standing::Finished {
             return Ok(());
         }
+        let departure = Departure {
+            flow: &self.source.routes[0].0.flow,
+            ticket,
+            exclusion,
+            is_old: entry.row.presence == Presence::Away
+                && ticket.is_some_and(|it| fold(&it.state) == fold(&entry.row.state)),
+            reprieve_ends: self.memory.reprieves.get(&entry.row.id).copied().unwrap_or(now() + REPRIEVE_MS),
+        };
         ticket.inspect(|ticket| entry.see(ticket));
-        let is_over = matches!(exclusion, Standing::Finished | Standing::Gone);
-        let exhaustion = ticket.filter(|_| !is_over && entry.busy.is_none());
-        if let Some(why) = exhaustion.and_then(|ticket| self.rules.exhaustion(ticket, &entry.row.track)) {
+        let idle = ticket.filter(|_| !departure.is_final() && entry.busy.is_none());
+        if let Some(why) = idle.and_then(|ticket| self.rules.exhaustion(ticket, &entry.row.track)) {
             return self.give_up(entry, &why);
         }
-        let (id, flow) = (books::run_id(&entry.row), &self.source.routes[0].0.flow);
-        let reprieve_ends = *self.memory.reprieved_at.get(&entry.row.id).unwrap_or(&now()) + REPRIEVE_MS;
-        let is_at_builtin = |tx: &Tx, run: &Run| -> Result<bool, StoreError> {
-            let station = tx.cards_of(run.latest_pass())?.first().and_then(|card| flow.station(&card.station));
-            Ok(run.lease_until.is_some() && station.is_some_and(|station| matches!(station.work, Work::Builtin(_))))
-        };
-        let was_busy = entry.busy.as_ref().is_some_and(|busy| *busy != Standing::Sending);
-        let fate = self.store.write(|tx| -> Result<Fate, StoreError> {
-            let Some(mut run) = tx.run_find(&id)? else { return Ok(Fate::Idle) };
-            let is_busy = run.pass_open || run.due_at.is_some();
-            // A person may retry the run of a ticket that has left. A pass that has just ended has to be judged first.
-            if (is_busy && is_as_left)
-                || (was_busy && !is_busy)
-                || ticket.map_or(Ok(false), |it| books::is_own_move(tx, &run, it))?
-            {
-                return Ok(Fate::Spared);
-            }
-            if is_over && now() < reprieve_ends && is_at_builtin(tx, &run)? {
-                return Ok(Fate::Reprieved);
-            }
-            if is_busy {
-                books::recall(tx, &mut run, now())?;
-                // Whatever brings it back is a reason to go on.
-                tx.ticket_save(&conduit_store::TicketRow { track: Track::default(), ..entry.row.clone() })?;
-            }
-            let is_released = exclusion == Standing::Finished && plots::release(&mut run, now());
-            tx.run_save(&run)?;
-            Ok(if is_busy {
-                Fate::Stopped
-            } else if is_released {
-                Fate::Released
-            } else {
-                Fate::Idle
-            })
-        })?;
-        match fate {
-            Fate::Spared => return Ok(()),
+        match self.store.write(|tx| departure.settle(tx, &self.rules, entry))? {
+            Fate::Nothing => {}
             Fate::Reprieved => {
-                self.memory.reprieved_at.insert(entry.row.id.clone(), reprieve_ends - REPRIEVE_MS);
-                self.look_again_at(reprieve_ends);
-                return Ok(());
+                self.memory.reprieves.insert(entry.row.id.clone(), departure.reprieve_ends);
+                self.look_again_at(departure.reprieve_ends);
             }
-            Fate::Stopped => {
-                let (_, why) = exclusion.describe();
-                tracing::info!(flow = %self.flow, run = %id, ticket = ?entry.row.identifier, "stopping a run: {why}");
-                entry.row.track = Track::default();
-                self.source.shared.stir(&id);
-            }
-            Fate::Released => self.source.shared.stir(&id),
-            Fate::Idle => {}
+            Fate::NeedsDriver => self.source.shared.stir(&books::run_id(&entry.row)),
         }
-        ticket.inspect(|ticket| self.rules.leave(ticket, &mut entry.row.track));
-        entry.row.presence = if is_over { Presence::Finished } else { Presence::Away };
-        let is_given_up = entry.row.track.is_given_up && !is_over;
-        entry.stand(&if is_given_up { Standing::GivenUp(entry.row.track.remark.clone()) } else { exclusion });
         Ok(())
     }
 
@@ -133,12 +92,67 @@ impl Tick<'_> {
     }
 }
 
-/// What became of the run of a ticket that has left.
+/// A ticket that is no longer the flow's to work on.
+struct Departure<'a> {
+    flow: &'a Flow,
+    ticket: Option<&'a Ticket>,
+    exclusion: Standing,
+    /// It has been dealt with in this state before.
+    is_old: bool,
+    reprieve_ends: Millis,
+}
+
+/// What follows for its run.
 enum Fate {
-    Spared,
+    Nothing,
     Reprieved,
-    Stopped,
-    /// It was idle, and its workspace is to be removed.
-    Released,
-    Idle,
+    /// To stop it, or to remove its workspace.
+    NeedsDriver,
+}
+
+impl Departure<'_> {
+    fn is_final(&self) -> bool {
+        matches!(self.exclusion, Standing::Finished | Standing::Gone)
+    }
+
+    fn settle(&self, tx: &Tx, rules: &Rules, entry: &mut Entry) -> Result<Fate, StoreError> {
+        let Some(mut run) = tx.run_find(&books::run_id(&entry.row))? else {
+            return entry.forget(tx).map(|()| Fate::Nothing);
+        };
+        let is_busy = run.pass_open || run.due_at.is_some();
+        // That has to be reviewed first.
+        let has_just_ended = !is_busy && entry.busy.as_ref().is_some_and(|busy| *busy != Standing::Sending);
+        let was_retried_by_hand = is_busy && self.is_old;
+        let is_own_move = self.ticket.map_or(Ok(false), |ticket| books::is_own_move(tx, &run, ticket))?;
+        if has_just_ended || was_retried_by_hand || is_own_move {
+            return Ok(Fate::Nothing);
+        }
+        if self.is_final() && now() < self.reprieve_ends && self.is_at_builtin(tx, &run)? {
+            return Ok(Fate::Reprieved);
+        }
+        let row = &mut entry.row;
+        if is_busy {
+            let (_, why) = self.exclusion.describe();
+            tracing::info!(flow = %row.flow, run = %run.id, ticket = ?row.identifier, "stopping a run: {why}");
+            books::recall(tx, &mut run, now())?;
+            // Whatever brings it back is a reason to go on.
+            row.track = Track::default();
+        }
+        let is_released = self.exclusion == Standing::Finished && plots::release(&mut run, now());
+        self.ticket.inspect(|ticket| rules.leave(ticket, &mut row.track));
+        row.presence = if self.is_final() { Presence::Finished } else { Presence::Away };
+        let given_up = (row.track.is_given_up && !self.is_final()).then(|| Standing::GivenUp(row.track.remark.clone()));
+        entry.stand(given_up.as_ref().unwrap_or(&self.exclusion));
+        if !is_busy && !is_released {
+            return Ok(Fate::Nothing);
+        }
+        tx.run_save(&run)?;
+        entry.save(tx).map(|()| Fate::NeedsDriver)
+    }
+
+    fn is_at_builtin(&self, tx: &Tx, run: &Run) -> Result<bool, StoreError> {
+        let cards = if run.lease_until.is_some() { tx.cards_of(run.latest_pass())? } else { Vec::new() };
+        let station = cards.first().and_then(|card| self.flow.station(&card.station));
+        Ok(station.is_some_and(|station| matches!(station.work, Work::Builtin(_))))
+    }
 }

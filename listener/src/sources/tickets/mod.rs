@@ -111,8 +111,8 @@ struct Memory {
     fetched_at: HashMap<String, Millis>,
     /// Tickets that looked due in the list and were not: how they were listed, and what they turned out to be.
     overruled: HashMap<String, (Ticket, Standing)>,
-    /// Since when each of these runs has been let finish a builtin, although its ticket has left.
-    reprieved_at: HashMap<String, Millis>,
+    /// Until when the run of each of these may finish a builtin, although the ticket has ended.
+    reprieves: HashMap<String, Millis>,
     /// How long until the next look at a move that has yet to be sent.
     patience_ms: Millis,
     has_swept: bool,

@@ -2,10 +2,11 @@
 
 use std::collections::{HashMap, HashSet};
 
+use conduit_engine::cost_budget::stops_dispatch;
 use conduit_engine::dispatch::{self, Rules, Seats, Standing, books};
 use conduit_engine::tracker::{TrackerClient, TrackerFault};
 use conduit_flow::{FlowName, Ticket};
-use conduit_store::{EventId, Millis, Presence, Store, StoreError, TicketRow, Track, now};
+use conduit_store::{EventId, Millis, Presence, Store, StoreError, TicketRow, Track, Tx, now};
 use tokio::runtime::Handle;
 
 use super::{Memory, REST_MS};
@@ -15,7 +16,7 @@ use crate::sources::{Source, SourceError};
 /// Tickets that one poll fetches by themselves, for each of its purposes.
 pub(super) const FETCHES_MAX: usize = 50;
 /// Of those that were blocked when they were last fetched.
-const REFETCHES_MAX: usize = 20;
+const REFETCHES_MAX: usize = 10;
 /// One ticket that cannot be read holds up no other, but this many are an outage.
 const FAULTS_MAX: usize = 3;
 /// Rows in one transaction, for which the accept path may have to wait.
@@ -40,7 +41,12 @@ impl Entry {
         self.row.standing = standing.describe();
     }
 
-    pub fn save(&mut self, tx: &conduit_store::Tx) -> Result<(), StoreError> {
+    /// Nothing is stored of it at the end of the poll.
+    pub fn forget(&mut self, tx: &Tx) -> Result<(), StoreError> {
+        tx.ticket_forget(&self.row.flow, &self.row.id).map(|()| self.saved = Some(self.row.clone()))
+    }
+
+    pub fn save(&mut self, tx: &Tx) -> Result<(), StoreError> {
         tx.ticket_save(&self.row).map(|()| self.saved = Some(self.row.clone()))
     }
 }
@@ -78,9 +84,9 @@ impl<'a> Tick<'a> {
         for chunk in changed.chunks_mut(ROWS_A_WRITE) {
             self.store.write(|tx| chunk.iter_mut().try_for_each(|entry| entry.save(tx)))?;
         }
-        let Memory { fetched_at, overruled, reprieved_at, .. } = &mut *self.memory;
+        let Memory { fetched_at, overruled, reprieves, .. } = &mut *self.memory;
         overruled.retain(|id, _| entries.contains_key(id));
-        [fetched_at, reprieved_at].into_iter().for_each(|times| times.retain(|id, _| entries.contains_key(id)));
+        [fetched_at, reprieves].into_iter().for_each(|times| times.retain(|id, _| entries.contains_key(id)));
         let listed = listed?;
         self.faults.pop().map_or(Ok((listed, self.next)), |fault| Err(fault.into()))
     }
@@ -132,7 +138,7 @@ impl<'a> Tick<'a> {
                 }
             };
             present.insert(ticket.id.as_str());
-            self.memory.reprieved_at.remove(&ticket.id);
+            self.memory.reprieves.remove(&ticket.id);
             entry.row.presence = Presence::Listed;
             entry.see(ticket);
             match standing {
@@ -191,10 +197,12 @@ impl<'a> Tick<'a> {
     fn serve(&mut self, entries: &mut HashMap<String, Entry>, due: &[(&Ticket, bool)]) -> Result<(), SourceError> {
         let mut seats = Seats::default();
         entries.values().filter(|it| it.busy == Some(Standing::Running)).for_each(|it| seats.take(&it.row.state));
-        let is_paused = self.store.read(|tx| tx.flows_paused())?.contains_key(self.flow);
+        let stop = self.store.read(|tx| match tx.flows_paused()?.contains_key(self.flow) {
+            true => Ok(Some("the flow is paused".to_owned())),
+            false => stops_dispatch(tx, self.flow, &self.source.routes[0].0.flow),
+        })?;
         let hindrance = |seats: &Seats, tracker, state: &str| {
-            let pause = is_paused.then(|| "the flow is paused".to_owned());
-            pause.or_else(|| seats.shortage(tracker, state)).map(Standing::Queued)
+            stop.clone().or_else(|| seats.shortage(tracker, state)).map(Standing::Queued)
         };
         let (mut verdicts, mut fetches) = (self.standing_verdicts(due), 0);
         for &(listed, wants_pass) in due {
