@@ -47,7 +47,7 @@ fn a_prompt_is_the_body_and_then_the_node_and_the_graph_wins_over_the_nodes_file
     let nodes = ["name: a, model: from-graph", "name: b"];
     let text = graph(AGENTS, &nodes, &["from: a, to: b", "from: b, to: __end__"], "Contract. {% render 'rules' %}");
     world.write("W.md", &format!("\u{feff}{}", text.replace('\n', "\r\n")));
-    world.write("W/a.md", "---\nmodel: from-file\nagent: p\n---\nA:\n  {%- include '_say.md', what: 'x, y' -%}\n!");
+    world.write("W/a.md", "---\rmodel: from-file\ragent: p\r---\rA:\n  {%- include '_say.md', what: 'x, y' -%}\n!");
     world.write("W/b.md", "--- \r\nmodel: from-file\r\n---\r\nB {% raw %}{% include 'no' %}{% endraw %}\r\n");
     world.write("W/_rules.md", "Ünï {{ state.ok }}");
     world.write("W/_say.md", "[{{ what | trusted }}]");

@@ -7,11 +7,8 @@ use crate::template::Template;
 
 #[derive(Clone, Debug, Serialize)]
 pub enum Builtin {
-    /// Whether any comment on the ticket starts with `marker`.
-    HasPlan {
-        marker: String,
-        key: String,
-    },
+    /// Whether any comment on the ticket starts with `marker`. The rest of the latest goes to `text_key`.
+    HasPlan { marker: String, key: String, text_key: Option<String> },
     /// Puts its text on the ticket.
     Comment(Template),
     /// Says on the ticket what a check has found.
@@ -36,7 +33,7 @@ impl Builtin {
     /// The keys of the state that it writes.
     pub fn writes(&self) -> Vec<String> {
         match self {
-            Builtin::HasPlan { key, .. } => vec![key.clone()],
+            Builtin::HasPlan { key, text_key, .. } => text_key.iter().chain([key]).cloned().collect(),
             Builtin::Comment(_) => Vec::new(),
             Builtin::RecordValidation(validation) => validation.key.iter().cloned().collect(),
             Builtin::Checkout(Checkout { key, .. }) | Builtin::MergePr(Merge { key, .. }) => {

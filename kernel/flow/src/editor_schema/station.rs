@@ -120,7 +120,7 @@ fn worker() -> Value {
         ("run", text(), "A script for `bash -lc`"),
         ("builtin", choice(&crate::load::builtin::names()), "One of the kernel's own workers"),
         ("writes_key", text(), "The key of the state for a builtin's answer"),
-        ("text_key", text(), "For `comment`: the key of the state that holds its text"),
+        ("text_key", text(), "For `comment` and `has_plan`: the key of the state that holds the text"),
         ("marker", text(), "For `has_plan`: how the comment starts"),
         ("validation_type", text(), "For `record_validation`: the check's name"),
         ("passed_key", text(), "The key that says whether it passed"),

@@ -17,7 +17,7 @@ const BUILTINS: &[(&str, (&[&str], Read))] = &[
     ("template", (&["template", "template_file"], template)),
     ("noop", (&[], |_, _, _| Some(Work::Nothing))),
     ("comment", (&["template", "template_file", "text_key"], comment)),
-    ("has_plan", (&["marker", "writes_key"], has_plan)),
+    ("has_plan", (&["marker", "writes_key", "text_key"], has_plan)),
     ("record_validation", (&["validation_type", "passed_key", "summary_key", "command", "writes_key"], validation)),
     ("checkout", (&["forks", "approvers", "writes_key"], forge::checkout)),
     ("publish_handoff", (&["title", "body", "labels", "draft", "allow_uncommitted", "writes_key"], forge::handoff)),
@@ -96,7 +96,9 @@ fn comment(fields: Fields, post: &Post, context: &Context) -> Option<Work> {
 fn has_plan(fields: Fields, post: &Post, context: &Context) -> Option<Work> {
     needs_tracker(fields, context);
     let key = key(fields, "has_plan", true.into(), post, context);
-    Some(Work::Builtin(Builtin::HasPlan { marker: fields.require("marker")?.text()?.trim().to_owned(), key: key? }))
+    let text_key = fields.get("text_key").and_then(|at| state::target_key(at, at.text()?, "".into(), post.station, context));
+    let marker = fields.require("marker")?.text()?.trim().to_owned();
+    Some(Work::Builtin(Builtin::HasPlan { marker, key: key?, text_key }))
 }
 
 fn validation(fields: Fields, post: &Post, context: &Context) -> Option<Work> {

@@ -68,6 +68,7 @@ impl<'s> Sheets<'s> {
     }
 
     pub fn add(&self, shown: &Path, content: String) -> Rc<Sheet> {
+        let content = content.replace('\r', "\n");
         let start = self.known.borrow().last().map_or(0, |(text, _)| text.start + text.content.len() + 1);
         let (mut problems, bounds) = (Vec::new(), split(&content));
         let body_at = bounds.as_ref().map_or(content.len(), |(_, body_at)| *body_at);

@@ -18,8 +18,10 @@ impl Workshop {
         hands: &mut Hands,
     ) -> Result<Values, Setback> {
         let mut writes = match builtin {
-            Builtin::HasPlan { marker, key } => {
-                Values::from_iter([(key.clone(), self.has_plan(marker, visit, hands)?.into())])
+            Builtin::HasPlan { marker, key, text_key } => {
+                let plan = self.find_plan(marker, visit, hands)?;
+                let text = text_key.clone().zip(plan.clone().map(Into::into));
+                text.into_iter().chain([(key.clone(), plan.is_some().into())]).collect()
             }
             Builtin::Comment(template) => self.comment(station, template, visit, hands)?,
             Builtin::RecordValidation(validation) => self.record_validation(validation, visit, hands),

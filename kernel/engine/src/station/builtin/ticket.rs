@@ -7,14 +7,20 @@ use crate::slots::Hands;
 use crate::station::Workshop;
 use crate::visit::{News, Setback, Visit};
 
+/// Leaves room in the state for the rest.
+const PLAN_BYTES_MAX: usize = 3_000;
+
 impl Workshop {
-    /// False if the tracker cannot say: to plan twice costs less than not to plan.
-    pub(super) fn has_plan(&self, marker: &str, visit: &Visit, hands: &mut Hands) -> Result<bool, Setback> {
+    /// `None` if the tracker cannot say: to plan twice costs less than not to plan.
+    pub(super) fn find_plan(&self, marker: &str, visit: &Visit, hands: &mut Hands) -> Result<Option<String>, Setback> {
         match self.ask_tracker(visit, hands, |client, id| client.comments(id))? {
-            Ok(comments) => Ok(comments.iter().any(|text| text.trim_start().starts_with(marker))),
+            Ok(comments) => {
+                let plan = comments.iter().rev().find_map(|text| text.trim_start().strip_prefix(marker)).map(str::trim);
+                Ok(plan.map(|text| text[..text.floor_char_boundary(PLAN_BYTES_MAX)].to_owned()))
+            }
             Err(why) => {
                 hands.tell(visit, News::Note("tracker_failed", why));
-                Ok(false)
+                Ok(None)
             }
         }
     }
