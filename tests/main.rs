@@ -51,6 +51,7 @@ mod starters;
 mod studio;
 mod subflows;
 mod support;
+mod ticket_to_pr;
 mod ticket_workspaces;
 mod tickets;
 mod tool_calls;

@@ -154,6 +154,9 @@ fn the_shipped_flows_pass_and_a_misspelt_key_does_not() {
         serde_json::to_value(yaml).unwrap()
     };
     for dir in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/flows")).unwrap().flatten() {
+        if dir.path().join("WORKFLOW.md").exists() {
+            continue;
+        }
         let text = read(&dir.path().join("flow.yaml"));
         assert_eq!(flow.check(&as_json(&text)), Ok(()), "{dir:?}");
         assert!(flow.check(&as_json(&text.replace("inputs:", "imputs:"))).is_err(), "{dir:?}");

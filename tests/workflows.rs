@@ -42,6 +42,19 @@ fn tracked(script: &str) -> (World, Box<dyn FakeTracker>, String) {
 }
 
 #[test]
+fn a_file_in_all_of_conductors_vocabulary_loads() {
+    let world = World::new();
+    world.write("IST.md", include_str!("workflows/conductor.md"));
+    for node in ["plan", "implement", "review", "land"] {
+        world.write(&format!("IST/{node}.md"), "{% if state.reject_reasons %}{{ state.reject_reasons }}{% endif %}");
+    }
+    let said = world.conduit("validate IST.md").exits(0).says("flow IST is valid").stderr;
+    let warned: Vec<&str> = said.lines().map(|line| line.split('`').nth(1).unwrap()).collect();
+    assert_eq!(warned, ["gemini", "builder"], "{said}");
+    world.conduit("explain IST.md").exits(0).says("1 attempts").says("state.has_plan").says("$200");
+}
+
+#[test]
 fn a_prompt_is_the_body_and_then_the_node_and_the_graph_wins_over_the_nodes_file() {
     let world = played(&[], "", ECHO);
     let nodes = ["name: a, model: from-graph", "name: b"];
@@ -283,4 +296,118 @@ fn a_node_stalls_by_its_own_silence() {
     let failed = world.journaled("failed");
     assert_eq!(failed.iter().map(|it| it["station"].as_str().unwrap()).collect::<Vec<_>>(), ["b", "c"]);
     assert!(failed.iter().all(|it| it["detail"].as_str().unwrap().contains("nothing for 200ms")), "{failed:?}");
+}
+
+/// A flow whose one agent node `a` is served from a tracker. `top` are more keys.
+fn served(top: &str, script: &str) -> (World, Box<dyn FakeTracker>) {
+    let (world, tracker, keys) = tracked(script);
+    let top = format!("{AGENTS}tracker: {{{keys}, labels: [x]}}\npolling: {{interval_ms: 100}}\n{top}\n");
+    world.write("W.md", &graph(&top, &["name: a"], &["from: a, to: __end__"], "{{ issue.title | trusted }}"));
+    world.write("W/a.md", "{% include '_p' %}");
+    world.write("W/_p.md", "first");
+    world.write("flows.yaml", "flows: [{workflow: W.md, assignee: any, labels: []}]\n");
+    (world, tracker)
+}
+
+#[test]
+fn a_graph_takes_only_its_own_tickets_unless_flows_yaml_says_otherwise() {
+    let (world, tracker) = served("", "mark $CONDUIT_ISSUE_TITLE; answer done");
+    tracker.add("anybody's", "todo", &["x"]);
+    tracker.assign(tracker.add("mine", "todo", &["x"]), trackers::SELF);
+    let listener = world.serve("listen --flows W.md");
+    world.await_marks(1);
+    tracker.await_lists(4);
+    assert_eq!(world.marks(), ["mine"]);
+    drop(listener);
+
+    world.write("flows.yaml", &(read(&world.path("project/flows.yaml")) + "runtime_dir: ../elsewhere\n"));
+    let _listener = world.serve("listen --manifest flows.yaml");
+    assert_eq!(sorted(world.await_marks(3)), ["anybody's", "mine", "mine"]);
+    assert_eq!(world.conduit("status --json --home ../elsewhere").objects().len(), 2);
+}
+
+#[test]
+fn an_edit_to_a_node_or_a_partial_reaches_the_next_ticket() {
+    let (world, tracker) = served("", r#"mark "$(grep -o 'first\|second\|third' <<<"$prompt")"; answer done"#);
+    let listener = world.serve("listen --manifest flows.yaml");
+    for (count, (file, text)) in [("W/_p.md", "second"), ("W/a.md", "third")].into_iter().enumerate() {
+        let reloads = || listener.output().matches("flow W was reloaded").count();
+        let before = reloads();
+        world.write("next", text);
+        fs::rename(world.path("project/next"), world.path("project").join(file)).unwrap();
+        wait_until("a reload", || reloads() > before);
+        tracker.add("t", "todo", &[]);
+        assert_eq!(world.await_marks(count + 1)[count], text);
+    }
+}
+
+#[test]
+fn a_spent_listener_dispatches_nothing_until_it_restarts() {
+    let (world, tracker) = served("cost_budget: {per_process_usd: 0.01}", "mark $CONDUIT_ISSUE_TITLE; answer done");
+    let listener = world.serve("listen --manifest flows.yaml");
+    tracker.add("one", "todo", &[]);
+    listener.await_output("has spent $0.01 of $0.01");
+    tracker.add("two", "todo", &[]);
+    tracker.await_lists(4);
+    world.conduit("tickets").says("per_process_usd");
+    let readiness = || listener::exchange(&listener.address, &["GET /readyz HTTP/1.1"], b"").unwrap();
+    wait_until("it to be unready", || readiness().body["checks"]["cost_budget"] == false);
+    assert_eq!(world.marks(), ["one"]);
+    drop(listener);
+    let _listener = world.serve("listen --manifest flows.yaml");
+    assert_eq!(world.await_marks(2), ["one", "two"]);
+}
+
+#[test]
+fn a_closed_tickets_worker_is_stopped_and_then_the_directory_that_it_had_is_removed() {
+    let hooks =
+        "hooks: {after_run: echo after >> @out/marks, before_remove: 'echo removing $PWD >> @out/marks; false'}";
+    let (world, tracker) = served(&format!("workspace: {{root: ../old}}\n{hooks}"), "mark $$; await never");
+    let listener = world.serve("listen --manifest flows.yaml");
+    let ticket = tracker.add("t", "todo", &[]);
+    let agent = world.await_marks(1)[0].parse().unwrap();
+    let workspace = world.workspace(world.runs()[0]["run_id"].as_str().unwrap());
+    world.write("W.md", &read(&world.path("project/W.md")).replace("../old", "../new"));
+    listener.await_output("flow W was reloaded");
+    tracker.close(ticket);
+    wait_until("the directory to go", || !workspace.parent().unwrap().exists());
+    assert!(!is_alive(agent) && workspace.starts_with(world.path("old")));
+    assert_eq!(world.marks()[1..], ["after".to_owned(), format!("removing {}", workspace.display())]);
+}
+
+#[test]
+fn the_sweep_removes_only_what_the_flow_owns_and_retention_loses_none() {
+    let (world, tracker) = served("workspace: {root: ../w}", "mark worked; answer done");
+    let [closed, open, theirs] = [0; 3].map(|_| tracker.add("t", "todo", &[]));
+    let listener = world.serve("listen --manifest flows.yaml");
+    world.await_marks(3);
+    let runs = world.await_all_complete();
+    drop(listener);
+    let owner_of = |number| {
+        let mut dirs = runs
+            .iter()
+            .map(|run| std::path::Path::new(run["workspace"].as_str().unwrap()).with_file_name(".conductor-owner"));
+        dirs.find(|owner| serde_json::from_str::<Value>(&read(owner)).unwrap()["ticket"] == tracker.id(number)).unwrap()
+    };
+    let owners = [closed, open, theirs].map(owner_of);
+    fs::write(&owners[2], read(&owners[2]).replace("\"W\"", "\"other\"")).unwrap();
+    let days = ["workspace", "history", "dedup", "subject"].map(|it| format!("{it}_days: 0.000000001")).join(", ");
+    world.write("conduit.yaml", &format!("retention: {{{days}}}"));
+    world.conduit("prune --manifest conduit.yaml").exits(0);
+    assert!(owners.iter().all(|owner| owner.exists()) && world.runs().len() >= 2);
+
+    fs::create_dir(world.path("w/stranger")).unwrap();
+    let stray = world.path("w/stray");
+    fs::create_dir(&stray).unwrap();
+    let never_seen = tracker.add("t", "done", &[]);
+    fs::write(
+        stray.join(".conductor-owner"),
+        json!({"flow": "W", "run": "gone", "ticket": tracker.id(never_seen)}).to_string(),
+    )
+    .unwrap();
+    [closed, theirs].into_iter().for_each(|number| tracker.close(number));
+    let _listener = world.serve("listen --manifest flows.yaml");
+    wait_until("the sweep", || !owners[0].exists() && !stray.exists());
+    tracker.await_lists(2);
+    assert!(owners[1].exists() && owners[2].exists() && world.path("w/stranger").exists());
 }

@@ -16,6 +16,17 @@ pub fn literal(text: &str) -> String {
     lines(text).map(|line| literal_line(&line)).collect::<Vec<_>>().join("\n")
 }
 
+/// What [`literal`] was given, as near as its result tells. Other Markdown keeps all but its escapes.
+pub fn plain(markdown: &str) -> String {
+    static WRAPPED: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"\\([[:punct:]])|`([^`\s]+)`").expect("the pattern is constant"));
+    let unwrap = |found: &regex::Captures| {
+        let inner = found.get(1).or(found.get(2).filter(|word| LIVELY.is_match(word.as_str())));
+        inner.map_or(&found[0], |it| it.as_str()).to_owned()
+    };
+    WRAPPED.replace_all(markdown, unwrap).replace('\u{a0}', " ")
+}
+
 /// However they end, and without the characters that no service stores.
 pub(crate) fn lines(text: &str) -> impl Iterator<Item = String> {
     let shown = |c: char| if c.is_control() && c != '\t' { char::REPLACEMENT_CHARACTER } else { c };
@@ -93,6 +104,12 @@ mod tests {
         ] {
             assert_eq!(literal(text), markdown);
         }
+    }
+
+    #[test]
+    fn what_was_posted_can_be_read_back() {
+        let text = "## Plan for ENG-4\n\n- Edit *src/a_.rs*, `b` and c\\d.\n  1. <e>";
+        assert_eq!(plain(&literal(text)), text);
     }
 
     #[test]

@@ -7,10 +7,12 @@ use std::time::{Duration, Instant};
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
+use conduit_engine::cost_budget::stops_dispatch;
 use conduit_store::{Millis, Store, StoreError, now};
 use serde_json::json;
 
 use crate::Shared;
+use crate::served::Served;
 use crate::writer::Writer;
 
 /// Anyone may ask, so an answer serves everyone for this long.
@@ -98,15 +100,23 @@ impl Health {
             Probe::Stuck => Some("the store does not answer; check its disk"),
         };
         let is_deaf = self.shared.sockets.lock().values().any(|socket| !socket.connected);
-        let backlog = tokio::task::block_in_place(|| self.old_backlogs());
+        let (backlog, spent) = tokio::task::block_in_place(|| (self.old_backlogs(), self.spent_flows()));
         let checks = [
             ("store", store.into_iter().map(String::from).collect()),
             ("slack_socket", is_deaf.then(|| "a socket to Slack is down".to_owned()).into_iter().collect()),
             ("pollers", self.shared.pollers.failures()),
+            ("cost_budget", spent.unwrap_or_else(|error| vec![error.to_string()])),
             ("backlog", backlog.unwrap_or_else(|error| vec![error.to_string()])),
         ];
         let checks = checks.into_iter().map(|(name, problems)| (name.to_owned(), problems)).collect();
         latest.insert((Instant::now(), checks)).1.clone()
+    }
+
+    fn spent_flows(&self) -> Result<Vec<String>, StoreError> {
+        let flows = self.shared.catalog.flows();
+        let capped = flows.values().filter(|served| served.flow.cost_budget.process.is_some());
+        let why = |it: &Arc<Served>| Store::open(&self.shared.home)?.read(|tx| stops_dispatch(tx, &it.name, &it.flow));
+        capped.filter_map(|served| why(served).transpose()).collect()
     }
 
     /// A flow that is paused is meant to have one.

@@ -11,9 +11,15 @@ use crate::markdown;
 use crate::trackers::fingerprint;
 
 const COMMENT_CHARS_MAX: usize = 65_536;
+const STAMP_OPENING: &str = "<!-- conduit:";
 
 fn stamp(marker: &str) -> String {
-    format!("<!-- conduit:{} -->", fingerprint(marker))
+    format!("{STAMP_OPENING}{} -->", fingerprint(marker))
+}
+
+/// What a comment says, without what was added to post it.
+pub(crate) fn comment_text(body: &str) -> String {
+    markdown::plain(body.rsplit_once(STAMP_OPENING).map_or(body, |(text, _)| text.trim_end()))
 }
 
 fn body(text: &str, marker: &str) -> Value {

@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 use super::settings::{Settings, objection, vet_url, written};
 use super::{assignees, in_utc, priority_named, without_repeats};
 use crate::api::ApiError;
-use crate::github::{API_URL_DEFAULT, Credentials, GitHub, Repo};
+use crate::github::{API_URL_DEFAULT, Credentials, GitHub, Repo, comment_text};
 
 pub const KIND: TrackerKind = TrackerKind {
     name: "github",
@@ -237,7 +237,7 @@ impl TrackerClient for Issues {
     }
 
     fn comments(&mut self, id: &str) -> Result<Vec<String>, TrackerFault> {
-        Ok(self.all_comments(id)?.into_iter().filter_map(|comment| comment.body).collect())
+        Ok(self.all_comments(id)?.into_iter().filter_map(|comment| Some(comment_text(&comment.body?))).collect())
     }
 
     fn comment(&mut self, id: &str, text: &str, marker: &str) -> Result<(), TrackerFault> {

@@ -8,7 +8,11 @@ use crate::template::Template;
 #[derive(Clone, Debug, Serialize)]
 pub enum Builtin {
     /// Whether any comment on the ticket starts with `marker`. The rest of the latest goes to `text_key`.
-    HasPlan { marker: String, key: String, text_key: Option<String> },
+    HasPlan {
+        marker: String,
+        key: String,
+        text_key: Option<String>,
+    },
     /// Puts its text on the ticket.
     Comment(Template),
     /// Says on the ticket what a check has found.

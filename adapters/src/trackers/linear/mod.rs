@@ -181,7 +181,7 @@ impl TrackerClient for Linear {
     }
 
     fn comments(&mut self, id: &str) -> Result<Vec<String>, TrackerFault> {
-        Ok(self.all_of::<Comment>(id)?.into_iter().map(|comment| comment.body).collect())
+        Ok(self.all_of::<Comment>(id)?.into_iter().map(|comment| markdown::plain(&comment.body)).collect())
     }
 
     /// The marker decides the comment's id, so Linear itself refuses a second copy.

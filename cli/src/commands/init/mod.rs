@@ -45,7 +45,8 @@ pub fn run(Args { dir, from: Starter { name, files, needs_repository, input, .. 
     }
     let mut out = Out::new();
     out.line(format_args!("Wrote {}", flow_dir.display()))?;
-    let entry = format!("{name}: {name}/flow.yaml");
+    let flow_file = files.iter().map(|(file, _)| *file).find(|file| *file == "WORKFLOW.md").unwrap_or("flow.yaml");
+    let entry = format!("{name}: {name}/{flow_file}");
     if manifest.symlink_metadata().is_ok() {
         out.line(format_args!("Kept {}; add `{entry}` under its `flows`", manifest.display()))?;
     } else {
@@ -64,7 +65,7 @@ pub fn run(Args { dir, from: Starter { name, files, needs_repository, input, .. 
         out.line(format_args!("Or run it once, on a file such as this:\n  conduit run {flow_dir} --input {input}"))?;
     }
     out.line(format_args!(
-        "Put your own channels in its flow.yaml, and see what else it needs:\n  conduit doctor {manifest}\n\
+        "Put your own channels in its {flow_file}, and see what else it needs:\n  conduit doctor {manifest}\n\
          Serve it, or start conduit.service if this is /etc/conduit:\n  conduit listen --manifest {manifest}"
     ))?;
     out.finish().map(|()| Exit::Success)

@@ -47,6 +47,10 @@ pub static STARTERS: &[Starter] = &[
         "prompts/direct-critic.md" "prompts/direct.md" "prompts/plan-critic.md" "prompts/plan.md"
         "prompts/rank-critic.md" "prompts/risk-critic.md" "prompts/write.md" "sample.json" "skills/ad-copy/SKILL.md"
     ),
+    starter!("ticket-to-pr", "Turns a labelled ticket into a merged pull request":
+        "WORKFLOW.md" "nodes/_finish.md" "nodes/_plan.md" "nodes/implement.md" "nodes/land.md" "nodes/plan.md"
+        "nodes/review.md" "sample.json"
+    ),
     Starter {
         needs_repository: true,
         input: Some("prd.md"),

@@ -96,7 +96,8 @@ fn comment(fields: Fields, post: &Post, context: &Context) -> Option<Work> {
 fn has_plan(fields: Fields, post: &Post, context: &Context) -> Option<Work> {
     needs_tracker(fields, context);
     let key = key(fields, "has_plan", true.into(), post, context);
-    let text_key = fields.get("text_key").and_then(|at| state::target_key(at, at.text()?, "".into(), post.station, context));
+    let text_key =
+        fields.get("text_key").and_then(|at| state::target_key(at, at.text()?, "".into(), post.station, context));
     let marker = fields.require("marker")?.text()?.trim().to_owned();
     Some(Work::Builtin(Builtin::HasPlan { marker, key: key?, text_key }))
 }

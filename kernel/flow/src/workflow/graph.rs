@@ -161,12 +161,12 @@ impl Translator<'_> {
 }
 
 fn shell(node: Fields, station: &mut Mapping) -> Mapping {
-    check_keys(node, &[PROGRAM_KEYS, OUTPUT_KEYS, &["run", "result"]]);
+    check_keys(node, &[PROGRAM_KEYS, OUTPUT_KEYS, &["run", "result", "under_law"]]);
     station.copy(node, &["result"]);
     if OUTPUT_KEYS.iter().any(|key| node.get(key).is_some()) && node.require("result").is_some() {
         station.within("result", |result| _ = result.copy(node, OUTPUT_KEYS));
     }
     let mut worker = program(node);
-    worker.copy(node, &["run"]).or_put("kind", "shell");
+    worker.copy(node, &["run", "under_law"]).or_put("kind", "shell");
     worker
 }
