@@ -30,6 +30,7 @@ mod outputs;
 mod packaging;
 mod passes;
 mod photo_edit;
+mod pr_gate;
 mod pr_review;
 mod providers;
 mod real_harnesses;

@@ -47,6 +47,22 @@ fn work_becomes_one_pull_request_which_later_passes_leave_as_it_is() {
 }
 
 #[test]
+fn a_ticket_hears_once_of_a_handoff_and_of_each_reason_against_one() {
+    let (scene, ticket) = for_ticket("test $CONDUIT_PASS -lt 3 || test -e a || commit a a");
+    scene.run_on(ticket.clone(), "").exits(1).says("nothing_to_push");
+    scene.run_on(ticket.clone(), "--append-pass").exits(1);
+    scene.run_on(ticket.clone(), "--append-pass").exits(0);
+    scene.run_on(ticket, "--append-pass").exits(0);
+    let (comments, pulls) = (scene.forge.github.await_comments(1, 2), scene.forge.pulls());
+    assert!(comments[0].contains("nothing_to_push") && comments[1].contains("/pull/2"), "{comments:?}");
+    assert_eq!(
+        (comments.len(), pulls.len(), &*pulls[0].title, &*pulls[0].branch),
+        (2, 1, "GH-1: Fix it", "conduit/gh-1")
+    );
+    assert_eq!(scene.pr()["proof_recorded"], true);
+}
+
+#[test]
 fn a_tickets_branch_is_continued() {
     let (scene, ticket) = for_ticket("mark $(ls); commit $CONDUIT_PASS x");
     scene.forge.repository.commit("conduit/gh-1", &[("earlier", "")]);
@@ -167,4 +183,40 @@ fn a_pull_request_in_doubt_is_looked_for_and_labels_may_fail() {
     scene.forge.upset("GET /pulls$", Mishap::Answer(Reply::new(200, json!([]))));
     scene.world.run().exits(0);
     assert_eq!((scene.forge.calls("POST /pulls$")[0].status, scene.forge.pulls().len()), (422, 1));
+}
+
+#[test]
+fn a_handoff_that_is_killed_is_finished_once() {
+    use std::sync::atomic::{AtomicI64, Ordering};
+    for fatal in ["in the push", "GET /pulls$", "POST /pulls$", "POST /labels$"] {
+        let (mut world, pid) = (World::new(), std::sync::Arc::new(AtomicI64::new(0)));
+        let (github, victim) = (github::GitHub::start(&mut world), pid.clone());
+        let kill = move || signal(victim.load(Ordering::SeqCst), rustix::process::Signal::KILL);
+        let (at_call, mut due) = (kill.clone(), Some(fatal));
+        github.extend(move |call, _| due.take_if(|pattern| call.is(pattern)).map(|_| at_call()).and(None));
+        let scene = Scene { forge: FakeForge::beside(&world, github), world };
+        let Scene { world, forge } = &scene;
+        scene.flow(&[checkout(), work("commit a a; await go"), handoff("labels: [bot]")], "");
+        let hook = forge.repository.dir.join("hooks/post-receive");
+        if fatal == "in the push" {
+            let out = world.path("out").display().to_string();
+            let script = format!(
+                "#!/bin/sh\necho pushed >> {out}/marks\nwhile [ -d {out} -a ! -e {out}/killed ]; do sleep 0.01; done"
+            );
+            std::fs::create_dir_all(hook.parent().unwrap()).and_then(|()| std::fs::write(&hook, script)).unwrap();
+            std::fs::set_permissions(&hook, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+        }
+        let child = world.spawn("run flow.yaml --run-id r");
+        pid.store(child.id().into(), Ordering::SeqCst);
+        world.release("go");
+        if fatal == "in the push" {
+            world.await_marks(1);
+            kill();
+            world.release("killed");
+        }
+        assert_eq!(Ran::of(child).code, None, "{fatal}");
+        world.conduit("resume --run r").exits(0);
+        assert_eq!((forge.calls("POST /pulls$").len(), forge.pulls().len()), (1, 1), "{fatal}");
+        assert_eq!(forge.github.desk().issue(1).labels, ["bot"], "{fatal}");
+    }
 }

@@ -29,6 +29,9 @@ pub static STARTERS: &[Starter] = &[
     starter!("pr-review", "Keeps a Slack thread for each pull request":
         "digest.liquid" "flow.yaml" "sample.json"
     ),
+    starter!("pr-gate", "Tests, reviews and merges pull requests":
+        "flow.yaml" "pr-gate-diff.sh" "pr-gate-test.sh" "report.liquid" "review.md" "sample.json"
+    ),
     starter!("deploy-on-push", "Runs a deploy script on a push to main":
         "conduit-deploy.rules" "conduit-deploy.service" "flow.yaml" "sample.json" "start-unit.sh"
     ),
