@@ -23,8 +23,9 @@ struct Service(Arc<Mutex<Option<Listener>>>);
 
 impl Service {
     fn kill(&self) {
-        let listener = self.0.lock().unwrap().take();
+        let mut listener = self.0.lock().unwrap();
         listener.iter().flat_map(Listener::kernels).for_each(|kernel| _ = kill_process(kernel, Signal::KILL));
+        *listener = None;
     }
 }
 

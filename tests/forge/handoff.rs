@@ -1,3 +1,7 @@
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::sync::atomic::{AtomicI64, Ordering};
+
 use serde_json::json;
 
 use super::*;
@@ -24,6 +28,22 @@ fn for_ticket(script: &str) -> (Scene, Value) {
         format!("channels: {{ingress: {{type: tracker, {}, active_states: [todo]}}}}", scene.forge.github.keys());
     scene.flow(&[checkout(), work(script), handoff("")], &ingress);
     (scene, json!({"issue": {"id": "1", "identifier": "GH-1", "title": "Fix it", "state": "todo"}}))
+}
+
+/// Each push then leaves a mark once it has been taken, and is not answered until `push` is released.
+fn stall_pushes(Scene { world, forge }: &Scene) {
+    let (hook, out) = (forge.repository.dir.join("hooks/post-receive"), world.path("out").display().to_string());
+    let script =
+        format!("#!/bin/sh\necho pushed >> {out}/marks\nwhile [ -d {out} -a ! -e {out}/push ]; do sleep 0.01; done");
+    fs::create_dir_all(hook.parent().unwrap()).and_then(|()| fs::write(&hook, script)).unwrap();
+    fs::set_permissions(&hook, fs::Permissions::from_mode(0o755)).unwrap();
+}
+
+/// And itself.
+fn descendants(pid: String) -> Vec<String> {
+    let tasks = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let children: String = tasks.filter_map(|task| fs::read_to_string(task.path().join("children")).ok()).collect();
+    children.split_whitespace().flat_map(|child| descendants(child.to_owned())).chain([pid]).collect()
 }
 
 #[test]
@@ -187,7 +207,6 @@ fn a_pull_request_in_doubt_is_looked_for_and_labels_may_fail() {
 
 #[test]
 fn a_handoff_that_is_killed_is_finished_once() {
-    use std::sync::atomic::{AtomicI64, Ordering};
     for fatal in ["in the push", "GET /pulls$", "POST /pulls$", "POST /labels$"] {
         let (mut world, pid) = (World::new(), std::sync::Arc::new(AtomicI64::new(0)));
         let (github, victim) = (github::GitHub::start(&mut world), pid.clone());
@@ -197,14 +216,8 @@ fn a_handoff_that_is_killed_is_finished_once() {
         let scene = Scene { forge: FakeForge::beside(&world, github), world };
         let Scene { world, forge } = &scene;
         scene.flow(&[checkout(), work("commit a a; await go"), handoff("labels: [bot]")], "");
-        let hook = forge.repository.dir.join("hooks/post-receive");
         if fatal == "in the push" {
-            let out = world.path("out").display().to_string();
-            let script = format!(
-                "#!/bin/sh\necho pushed >> {out}/marks\nwhile [ -d {out} -a ! -e {out}/killed ]; do sleep 0.01; done"
-            );
-            std::fs::create_dir_all(hook.parent().unwrap()).and_then(|()| std::fs::write(&hook, script)).unwrap();
-            std::fs::set_permissions(&hook, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+            stall_pushes(&scene);
         }
         let child = world.spawn("run flow.yaml --run-id r");
         pid.store(child.id().into(), Ordering::SeqCst);
@@ -212,11 +225,32 @@ fn a_handoff_that_is_killed_is_finished_once() {
         if fatal == "in the push" {
             world.await_marks(1);
             kill();
-            world.release("killed");
+            world.release("push");
         }
         assert_eq!(Ran::of(child).code, None, "{fatal}");
         world.conduit("resume --run r").exits(0);
         assert_eq!((forge.calls("POST /pulls$").len(), forge.pulls().len()), (1, 1), "{fatal}");
         assert_eq!(forge.github.desk().issue(1).labels, ["bot"], "{fatal}");
     }
+}
+
+#[test]
+fn another_runs_command_cannot_read_the_token_from_a_push_under_way() {
+    let scene = publishing("commit a a", "");
+    stall_pushes(&scene);
+    let (world, child) = (&scene.world, scene.world.spawn("run flow.yaml --run-id r"));
+    world.await_marks(1);
+    let pids = descendants(child.id().to_string());
+    let holds_it = |pid: &String| {
+        fs::read(format!("/proc/{pid}/environ")).is_ok_and(|it| String::from_utf8_lossy(&it).contains("Basic "))
+    };
+    assert!(pids.iter().any(holds_it));
+    let script =
+        format!("for pid in {}; do cat /proc/$pid/environ /proc/$pid/cmdline >> @out/seen || :; done", pids.join(" "));
+    world.write_flow("other.yaml", &[sh("look", &script, "")], "");
+    world.conduit("run other.yaml").exits(0);
+    world.release("push");
+    Ran::of(child).exits(0);
+    let seen = read(&world.path("out/seen"));
+    assert!(seen.contains("--force-with-lease") && !seen.contains("Basic ") && !seen.contains(TOKEN), "{seen}");
 }

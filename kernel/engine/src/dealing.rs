@@ -39,7 +39,8 @@ impl Pass {
     /// Before a pass's first station, and again on each resume.
     pub fn adopt_event(&self, tx: &Tx, event: Option<Head>) -> Result<(), StoreError> {
         tx.dealings_change(&self.run.id, |dealings| {
-            if dealings.pass != self.run.passes {
+            // A pass that crashed before its first station gives its number to the next.
+            if dealings.pass != self.run.passes || dealings.event != event {
                 // An approval of the last commit says nothing of this one.
                 dealings.verified.take_if(|_| event.is_some());
                 (dealings.statuses, dealings.delivered, dealings.progress) = Default::default();

@@ -117,9 +117,9 @@ impl Task<'_> {
         if tips.branch_tip.as_deref() == Some(sha) {
             return Ok(tips.base);
         }
-        let mut pushes = self.dealings.branches.get(branch).cloned().unwrap_or_default();
+        let mut pushes = tips.branch_tip.as_ref().and(self.dealings.branches.get(branch)).cloned().unwrap_or_default();
         pushes.theirs = tips.branch_tip.clone().filter(|tip| !pushes.ours.contains(tip)).or(pushes.theirs);
-        if let Some(theirs) = pushes.theirs.as_deref().filter(|_| tips.branch_tip.is_some())
+        if let Some(theirs) = pushes.theirs.as_deref()
             && !self.is_ancestor(mirror, theirs, sha)?
         {
             let why = format!("somebody else has pushed {} to {branch}; merge that into the work", short(theirs));
