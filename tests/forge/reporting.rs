@@ -92,3 +92,30 @@ fn dev_writes_nothing_to_the_forge() {
     listener.await_output("Done.");
     assert_eq!((scene.forge.calls("").len(), scene.forge.repository.tip("feature")), (0, Some(sha)));
 }
+
+#[test]
+fn dev_without_a_token_works_in_an_empty_repository() {
+    let mut scene = Scene::new();
+    scene.world.set_env("GITHUB_TOKEN", "");
+    let stations =
+        [checkout(), work("commit a a; git diff origin/HEAD...HEAD"), builtin("handoff", "publish_handoff", "")];
+    scene.flow(&stations, &hook(""));
+    let listener = scene.world.serve("dev flow.yaml");
+    listener.deliver("1", serde_json::json!({})).is_acknowledged();
+    scene.world.await_all_complete();
+}
+
+#[test]
+fn a_status_does_not_stay_pending_when_crashes_halt_its_run() {
+    let mut scene = Scene::new();
+    scene.world.set_env("CONDUIT_REDRIVE_CAP", "1");
+    let (_, sha) = scene.pull_request(None);
+    scene.flow(&[pending(), work("mark began; await never")], &hook(""));
+    let listener = scene.world.listen();
+    let run = listener.deliver("1", scene.forge.event(1, "opened")).is_acknowledged();
+    await_statuses(&scene, &sha, &["pending"]);
+    scene.world.await_marks(1);
+    signal(scene.world.kernel_pid(&run), Signal::KILL);
+    wait_until("the last status", || scene.forge.statuses(&sha).last().unwrap() == "gate error");
+    assert_eq!(scene.world.status(&run)["outcome"], "halted");
+}

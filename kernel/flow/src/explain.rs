@@ -59,6 +59,7 @@ impl Display for Outline<'_> {
             WorkspaceMode::Linked => "each run's own, over",
             WorkspaceMode::Git => "each run's own clone of",
             WorkspaceMode::InPlace => "in place, in",
+            WorkspaceMode::Provisioned if flow.checks_out() => "a checkout from the forge, with nothing of",
             WorkspaceMode::Provisioned => "each ticket's own, with nothing of",
         };
         row(f, "workspace", format_args!("{workspace} {}", flow.project_root.display()))?;

@@ -40,7 +40,7 @@ impl Task<'_> {
             }
             _ if self.rehearses() && self.shop.environment.secret(&self.settings.access.secret).is_none() => {
                 self.note("rehearsed", format!("{} is not set, so nothing is fetched", self.settings.access.secret));
-                return Ok(Values::new());
+                return self.make_empty_repository().map(|()| Values::new());
             }
             Some(event) => self.check_out_commit(event)?,
             None if self.visit.ticket().is_none() && self.shop.flow.ingress.iter().any(|it| it.route().is_some()) => {
@@ -88,6 +88,19 @@ impl Task<'_> {
         }
         let sha = self.current_commit()?.unwrap_or_default();
         Ok(Head { repo: repo.to_owned(), sha, branch: Some(branch), base: Some(tips.base.clone()), ..Head::default() })
+    }
+
+    /// So that a rehearsal can go on without the forge.
+    fn make_empty_repository(&mut self) -> Result<(), Setback> {
+        if self.has_repository() {
+            return Ok(());
+        }
+        let branch = format!("--initial-branch={}", self.own_branch());
+        let mut steps = vec![vec!["init", "--quiet", &branch]];
+        steps.extend(IDENTITY.map(|(key, value)| vec!["config", key, value]));
+        steps.push(vec!["commit", "--quiet", "--allow-empty", "--no-gpg-sign", "--message=Begin"]);
+        steps.push(vec!["update-ref", "refs/remotes/origin/HEAD", "HEAD"]);
+        steps.iter().try_for_each(|args| self.inside(args)?.map(drop).map_err(Setback::Failed))
     }
 
     fn own_branch(&self) -> String {
