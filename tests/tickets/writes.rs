@@ -124,6 +124,20 @@ fn a_ticket_that_was_closed_during_an_outage_is_not_reopened() {
 }
 
 #[test]
+fn a_ticket_that_was_closed_between_two_polls_is_not_reopened() {
+    let (stations, rest) = walk(WORK, "in progress", "review");
+    let board = Board::new(&stations, "interval_seconds: 3600, tracker_writes: conductor", &rest);
+    let (number, _listener) = (board.todo(), board.listen());
+    board.hub.await_state(number, "in progress");
+    board.hub.close(number);
+    board.release("1");
+    board.await_standing(number, "finished");
+    board.conduit("journal GH-1").says("somebody has put the ticket in done");
+    board.hub.await_comments(number, 1);
+    assert_eq!((board.hub.state(number).as_str(), board.writes().len()), ("done", 2));
+}
+
+#[test]
 fn a_write_whose_answer_is_lost_is_made_once_and_a_rate_limit_is_obeyed() {
     for loses_answer in [true, false] {
         let board = walking(MARK, "in progress", "review");

@@ -106,8 +106,25 @@ impl Pass {
         Some(Pen::new(tx, &self.run, self.flow.tracker()?, &ticket.id, now))
     }
 
-    pub fn move_ticket(&self, tx: &Tx, Transition { from, to }: Transition, now: Millis) -> Result<bool> {
-        Ok(self.pen(tx, now).map_or(Ok(false), |pen| pen.shift(&Move { from, to }))?)
+    pub fn move_ticket(&mut self, tx: &Tx, Transition { from, to }: Transition, now: Millis) -> Result<bool> {
+        let change = Move { from, to };
+        if self.would_bring_back(tx, &change)? {
+            let why = format!("somebody has put the ticket in {}, so it is left there", change.from);
+            self.board.note(now, "ticket_not_moved", Some(ROOT), why);
+            return Ok(false);
+        }
+        Ok(self.pen(tx, now).map_or(Ok(false), |pen| pen.shift(&change))?)
+    }
+
+    /// Whether somebody else has taken the ticket out of its active states, and no poll has stopped the pass yet. From one
+    /// terminal state to another is no return: a merge may have closed it.
+    fn would_bring_back(&self, tx: &Tx, Move { from, to }: &Move) -> Result<bool> {
+        let Some(tracker) = self.flow.tracker().filter(|_| self.run.managed) else { return Ok(false) };
+        if tracker.is_active(from) || (tracker.is_terminal(from) && tracker.is_terminal(to)) {
+            return Ok(false);
+        }
+        let moves = moves_of(tx, self.run.seq, self.run.passes)?;
+        Ok(!moves.iter().any(|(own, _)| fold(&own.to) == fold(from)))
     }
 
     /// Once in the run's life under this `name`.

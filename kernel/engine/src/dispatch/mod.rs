@@ -225,3 +225,28 @@ impl Seats {
         is_full.then(|| format!("`max_concurrent_agents_by_state` is {max} for {state}"))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tickets_rank_by_priority_then_age_then_name() {
+        let in_order = [
+            (Some(1), None, "A-1"),
+            (Some(4), Some("2026-01-01T00:00:00Z"), "A-1"),
+            (Some(9), Some("2026-01-01T00:00:00Z"), "A-1"),
+            (None, Some("2026-01-01T00:00:00.5Z"), "A-1"),
+            (Some(0), Some("2026-01-01T00:00:01Z"), "A-1"),
+            (None, None, "A-9"),
+            (None, None, "A-10"),
+        ];
+        let tickets = in_order.map(|(priority, created_at, identifier)| Ticket {
+            priority,
+            created_at: created_at.map(str::to_owned),
+            identifier: identifier.to_owned(),
+            ..Ticket::default()
+        });
+        assert!(tickets.windows(2).all(|pair| rank(&pair[0]) < rank(&pair[1])));
+    }
+}
