@@ -3,6 +3,11 @@
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 
+use conduit_adapters::forges::FORGES;
+use conduit_engine::Environment;
+use conduit_engine::forge::{Merging, NewPull};
+use conduit_flow::{ForgeAccess, MergeMethod};
+
 use super::*;
 use crate::support::github::app;
 
@@ -110,4 +115,37 @@ fn linear() {
     let [_, ours] = &issue["comments"]["nodes"].as_array().unwrap()[..] else { panic!("{issue}") };
     assert!(ours["body"].as_str().unwrap().contains("PASSED"));
     assert_eq!(ours["user"]["email"], "bot@example.com");
+}
+
+/// Not through the binary, which would push first: the emulator serves no git.
+#[test]
+#[ignore = "needs the emulator"]
+fn githubs_pull_requests() {
+    let github = json!({"users": [{"login": "acme"}], "repos": [{"owner": "acme", "name": "app", "auto_init": true}]});
+    let emulator = Emulator::start("github", json!({"tokens": {"token": {"login": "acme"}}, "github": github}));
+    let git = |path: &str, body| emulator.call(&format!("/repos/acme/app/git/{path}"), body);
+    let base = git("ref/heads/main", None)["object"]["sha"].take();
+    let tree = git("trees", Some(json!({"tree": [{"path": "a", "mode": "100644", "type": "blob", "content": "a"}]})));
+    let commit = git("commits", Some(json!({"message": "Fix it", "tree": tree["sha"], "parents": [base]})));
+    let (sha, branch) = (commit["sha"].as_str().unwrap(), "fix/it");
+    git("refs", Some(json!({"ref": format!("refs/heads/{branch}"), "sha": sha})));
+
+    let (kind, secret, api_url) = ("github".to_owned(), "TOKEN".to_owned(), Some(emulator.url.clone()));
+    let environment = Environment([(secret.clone(), "token".to_owned())].into());
+    let access = ForgeAccess { kind, api_url, git_url: None, app_id: None, secret };
+    let mut forge = (FORGES.open)(&access, "acme/app", &environment).unwrap();
+    assert!(forge.find_pull(branch).unwrap().is_none());
+    let [branch, base, title, body] = [branch, "main", "Fix it", "Why"].map(str::to_owned);
+    let number =
+        forge.open_pull(&NewPull { branch: branch.clone(), base, title, body, is_draft: false }).unwrap().number;
+    assert_eq!(forge.find_pull(&branch).unwrap().map(|it| (it.number, it.head_sha)), Some((number, sha.to_owned())));
+    forge.label(number, &["conduit".to_owned()]).unwrap();
+    let comment = forge.comment(number, "Checking", "marker").unwrap();
+    assert!(forge.edit_comment(&comment, "Checked", "marker").unwrap());
+    assert_eq!(forge.find_comment(number, "marker").unwrap(), Some(comment));
+    assert!(!matches!(forge.merge(number, &"0".repeat(40), MergeMethod::Squash).unwrap(), Merging::Merged(_)));
+    let Merging::Merged(merge_sha) = forge.merge(number, sha, MergeMethod::Squash).unwrap() else { panic!("refused") };
+    assert_eq!(forge.pull(number).unwrap().merge_sha, Some(merge_sha));
+    forge.delete_branch(&branch, sha).unwrap();
+    assert_eq!(emulator.call("/repos/acme/app/branches", None).as_array().unwrap().len(), 1);
 }

@@ -6,10 +6,11 @@ fn a_search_that_lags_dispatches_nothing_stale() {
     let withdrawn = jira.add("T", "todo", &[]);
     // The first search teaches the index of it, and the second, which finds it, is held back until it has been moved.
     jira.upset(Action::List, Mishap::LoseAnswer);
-    jira.throttle(Action::List, 2);
-    let listener = world.listen();
-    listener.await_output("asks for a pause");
+    (0..500).for_each(|_| jira.upset(Action::List, Mishap::LoseRequest));
+    let _listener = world.listen();
+    jira.await_lists(1);
     jira.set_state(withdrawn, "backlog");
+    jira.desk().mishaps.clear();
     jira.await_lists(3);
     assert!(world.runs().is_empty());
     assert_eq!(jira.calls(Action::List).pop().unwrap().body["reconcileIssues"], json!([10_001]));

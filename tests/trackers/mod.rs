@@ -228,6 +228,27 @@ fn a_deleted_ticket_is_gone_but_a_bad_token_is_reported(kind: &str) {
     assert!(!listener.output().contains("revoked-secret"));
 }
 
+fn its_own_webhook_wakes_the_poll(kind: &str) {
+    let (world, tracker) = tracked(kind, "");
+    let wake = "interval_seconds: 3600, wake: {route: /wake, secret_env: HOOK_SECRET}";
+    let ingress = format!("channels: {{ingress: {{type: tracker, {wake}, {}, {STATES}}}}}", tracker.keys());
+    world.write_flow("flow.yaml", &[sh("work", "true", "")], &ingress);
+    let listener = world.listen();
+    wait_until("the first poll", || tracker.calls(Action::List).len() == 1);
+    let body = json!({"webhookTimestamp": jiff::Timestamp::now().as_millisecond()}).to_string();
+    let name = match kind {
+        "github" => "X-Hub-Signature-256: sha256=",
+        "linear" => "Linear-Signature: ",
+        _ => "X-Hub-Signature: sha256=",
+    };
+    let post = |secret: &str| {
+        let header = listener::signature(secret, body.as_bytes()).replace("X-Hub-Signature-256: sha256=", name);
+        listener.post("/wake", &[&header], body.as_bytes()).status
+    };
+    assert_eq!([post("another secret"), post(SECRET)], [401, 200]);
+    wait_until("another poll", || tracker.calls(Action::List).len() == 2);
+}
+
 macro_rules! on_each_tracker {
     ($($scenario:ident),* $(,)?) => {$(
         mod $scenario {
@@ -251,6 +272,7 @@ on_each_tracker!(
     a_strangers_copy_does_not_pass_for_our_comment,
     a_comment_stays_text_and_is_cut_to_fit,
     a_deleted_ticket_is_gone_but_a_bad_token_is_reported,
+    its_own_webhook_wakes_the_poll,
 );
 
 #[test]

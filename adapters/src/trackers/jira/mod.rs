@@ -129,13 +129,13 @@ impl Jira {
 
     /// `None` also once it has been moved to another project.
     fn issue(&mut self, id: &str) -> Result<Option<Issue>, TrackerFault> {
+        self.watched.retain(|known| known.to_string() != id);
         let issue = match self.api.get::<Issue>(&["issue", id], &[("fields", FIELDS)]) {
             // Every issue answers so when the account has lost its access, and then none of them is gone.
             Err(error) if error.status() == Some(404) => return self.ask_project_id().map(|_| None),
             other => other?,
         };
         if let Ok(id) = id.parse() {
-            self.watched.retain(|known| *known != id);
             self.watched.truncate(RECONCILED_MAX - 1);
             self.watched.push_front(id);
         }
