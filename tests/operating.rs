@@ -85,7 +85,7 @@ fn an_old_backlog_makes_the_listener_unready_unless_its_flow_is_paused() {
     let database = rusqlite::Connection::open(world.path("home/conduit.sqlite")).unwrap();
     database.execute("UPDATE runs SET due_at = due_at - 3600000", []).unwrap();
     let public = wait_for("unreadiness", || Some(readiness(&listener.address)).filter(|reply| reply.status == 503));
-    let checks = json!({"backlog": false, "pollers": true, "slack_socket": true, "store": true});
+    let checks = json!({"backlog": false, "cost_budget": true, "pollers": true, "slack_socket": true, "store": true});
     assert_eq!(public.body, json!({"ready": false, "checks": checks}));
     let problems = &readiness(&admin_address(&listener)).body["problems"];
     assert!(problems[0].as_str().unwrap().contains("flow flow has waited 60 minutes"), "{problems}");
