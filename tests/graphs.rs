@@ -485,3 +485,17 @@ fn a_branch_stops_at_a_join_that_a_rebind_has_renamed() {
     world.conduit("retry --run r --rebind").exits(4).says("no longer has this station");
     assert_eq!(world.marks().join(" "), "f a b a b");
 }
+
+#[test]
+fn a_loop_with_two_ways_in_closes_where_its_author_put_the_budget() {
+    let routes = [
+        "__start__ check when: 'false'",
+        "__start__ make",
+        "make check",
+        "check make when: 'node.visits < 6', max_traversals: 5",
+        "check __end__",
+    ];
+    let world = World::with_flow(&plain(&["make", "check"]), &edges(&routes));
+    world.run().exits(0);
+    assert_eq!(world.marks().len(), 12);
+}

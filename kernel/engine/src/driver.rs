@@ -292,6 +292,11 @@ impl Kernel {
                 flusher = None;
                 self.store.sync()?;
             }
+            self.tell_watcher(pass, step.let_go);
+            // An edge is on record before anything is done because of it. Other entries can wait until work has begun.
+            if pass.flow.routing.is_some() {
+                self.write_journal(pass);
+            }
             if let Some(workshop) = workshop {
                 step.visits.into_iter().for_each(|visit| self.slots.assign(workshop, visit));
             }
@@ -301,7 +306,6 @@ impl Kernel {
             if step.announced {
                 announced();
             }
-            self.tell_watcher(pass, step.let_go);
             self.write_journal(pass);
             if step.let_go {
                 return Ok(());

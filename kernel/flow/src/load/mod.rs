@@ -18,6 +18,7 @@ mod graph;
 mod harness;
 mod implied;
 mod ingress;
+mod loops;
 mod lower;
 mod output_schema;
 mod profiles;

@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use petgraph::algo::kosaraju_scc;
 use petgraph::graphmap::DiGraphMap;
-use petgraph::visit::{Bfs, Dfs, DfsPostOrder, NodeFiltered, Reversed, Walker};
+use petgraph::visit::{Bfs, Dfs, NodeFiltered, Reversed, Walker};
 
 use super::Context;
 use super::edges::{self, Reader, Written};
+use super::loops;
 use super::station::Declared;
 use crate::cursor::{Cursor, Fields};
 use crate::names::StationId;
@@ -66,7 +67,7 @@ pub(super) fn read(top: Fields, declared: &[Declared], limits: Limits, context: 
     // After a bad name, the rest of the shape would only repeat that mistake.
     reader.is_sound.then_some(())?;
     let (joins, in_branches) = checker.regions(&entry);
-    let back = checker.back_edges(&entry, &joins, &in_branches);
+    let back = loops::back_edges(&edges, &entry, &joins, &in_branches);
     let loop_iterations = limits.loop_iterations.unwrap_or(LOOP_ITERATIONS_DEFAULT);
     for (index, mut edge) in edges.into_iter().enumerate() {
         edge.route.leads_back = back.contains(&index);
@@ -151,34 +152,6 @@ impl<'c> Checker<'c, '_> {
                 }
             }
         }
-    }
-
-    /// Every loop has at least one, and each gets a budget, so no loop is unbounded. A region counts as one step from its
-    /// fork to its join, because that is how the entry card takes it, whatever becomes of the branches.
-    fn back_edges(
-        &self,
-        entry: &StationId,
-        joins: &HashMap<usize, StationId>,
-        in_branches: &HashSet<StationId>,
-    ) -> HashSet<usize> {
-        let steps = |index: usize| {
-            let edge = &self.edges[index];
-            let stays = |to: &&StationId| !in_branches.contains(&edge.from) || in_branches.contains(*to);
-            edge.route
-                .to
-                .entries()
-                .iter()
-                .filter(stays)
-                .chain(joins.get(&index))
-                .map(move |to| (&edge.from, to))
-                .collect::<Vec<_>>()
-        };
-        // The search takes the last neighbour first.
-        let mut graph = DiGraphMap::<&StationId, ()>::from_edges((0..self.edges.len()).rev().flat_map(steps));
-        graph.add_node(entry);
-        let finished: HashMap<&StationId, usize> = DfsPostOrder::new(&graph, entry).iter(&graph).zip(0..).collect();
-        let is_back = |index: &usize| steps(*index).iter().any(|(from, to)| finished.get(to) >= finished.get(from));
-        (0..self.edges.len()).filter(is_back).collect()
     }
 
     /// The join of each edge to several nodes, and the nodes before those joins.
