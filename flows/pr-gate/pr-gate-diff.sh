@@ -1,3 +1,4 @@
+#!/bin/sh
 # Prints what the pull request changes, or fails if that is more than a model can be shown.
 set -eu
 BYTES_MAX=300000

@@ -1,3 +1,4 @@
+#!/bin/sh
 # Runs the repository's tests in a copy of it. Put your own command on the last line.
 set -eu
 copy=$(mktemp -d)
