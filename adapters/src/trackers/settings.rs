@@ -1,11 +1,8 @@
 //! A `provider` block: checked when the flow is loaded, and read when the tracker is opened.
 
-use std::net::IpAddr;
-
 use conduit_engine::Environment;
 use conduit_engine::tracker::TrackerFault;
-use conduit_flow::{Objection, TrackerAccess};
-use reqwest::Url;
+use conduit_flow::{Objection, TrackerAccess, is_private_url};
 use serde_json::{Map, Value};
 
 const URL_FIX: &str = "write it like `https://tracker.example.com`";
@@ -38,18 +35,8 @@ impl Settings<'_> {
             _ => self.required(key)?,
         };
         let unfit = || TrackerFault::Misconfigured(format!("the tracker's `{key}` is not an https URL; {URL_FIX}"));
-        Some(url).filter(|url| is_private(url)).ok_or_else(unfit)
+        Some(url).filter(|url| is_private_url(url)).ok_or_else(unfit)
     }
-}
-
-/// Whether a token that is sent there stays between us.
-fn is_private(url: &str) -> bool {
-    let is_local = |host: &str| {
-        host == "localhost" || host.trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
-    };
-    let is_safe =
-        |url: &Url| url.scheme() == "https" || (url.scheme() == "http" && url.host_str().is_some_and(is_local));
-    Url::parse(url).is_ok_and(|url| is_safe(&url) && url.username().is_empty() && url.password().is_none())
 }
 
 pub fn objection(key: &'static str, problem: impl Into<String>, fix: &str) -> Objection {
@@ -63,7 +50,7 @@ pub fn written<'a>(provider: &'a Map<String, Value>, key: &str) -> Option<&'a st
 /// One that comes from the environment is checked when it is read.
 pub fn vet_url(provider: &Map<String, Value>, key: &'static str, may_be_variable: bool) -> Result<(), Objection> {
     match written(provider, key) {
-        Some(url) if !(is_private(url) || (may_be_variable && url.starts_with('$'))) => {
+        Some(url) if !(is_private_url(url) || (may_be_variable && url.starts_with('$'))) => {
             Err(objection(key, format!("`{key}` must be an https URL without a password"), URL_FIX))
         }
         _ => Ok(()),

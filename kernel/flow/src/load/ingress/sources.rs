@@ -1,6 +1,5 @@
 //! The keys of what the listener fetches for itself: ticks, dropped files and missed deliveries.
 
-use std::net::IpAddr;
 use std::time::Duration;
 
 use jiff::tz::TimeZone;
@@ -12,6 +11,7 @@ use crate::cursor::{Cursor, Fields};
 use crate::load::worker;
 use crate::model::HostPath;
 use crate::problem::Code;
+use crate::urls::is_private_url;
 
 pub(super) const SCHEDULE_KEYS: &[&str] = &["cron", "timezone", "missed"];
 pub(super) const FILE_KEYS: &[&str] = &["path", "settle_seconds", "after", "event_id"];
@@ -75,12 +75,8 @@ fn owner(at: Cursor) -> Option<String> {
 /// The token travels to it, so only this machine may be spoken to in the clear.
 pub(in crate::load) fn api_url(at: Cursor<'_>) -> Option<&str> {
     let url = at.text()?.trim_end_matches('/');
-    let authority = url.strip_prefix("http://").and_then(|rest| rest.split('/').next()).filter(|it| !it.contains('@'));
-    let host = authority.map(|it| it.rsplit_once(':').map_or(it, |(host, _)| host).trim_matches(['[', ']']));
-    let is_local =
-        host.is_some_and(|host| host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()));
-    if url.starts_with("https://") || is_local {
+    if is_private_url(url) {
         return Some(url);
     }
-    at.expected("an https URL", "write it like `https://github.example.com/api/v3`")
+    at.expected("an https URL without a password", "write it like `https://github.example.com/api/v3`")
 }
