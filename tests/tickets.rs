@@ -1,5 +1,6 @@
 //! A tracker as a source: which tickets get a pass, and when a run is stopped or a ticket given up.
 
+mod departures;
 mod failures;
 mod operating;
 mod writes;
@@ -96,6 +97,7 @@ fn a_ticket_runs_once_until_a_person_edits_or_moves_it() {
     let listener = board.listen();
     let row = board.await_standing(number, "unchanged");
     board.hub.say(number, "somebody", "a remark");
+    board.hub.label(number, "P1");
     drop(listener);
     let _listener = board.listen();
     assert_eq!(board.settled_marks(), ["3 todo hidden"]);

@@ -1,6 +1,6 @@
 //! Stands in for every tracker while a flow is tried out, so that a sample is never taken for a real ticket.
 
-use conduit_engine::tracker::{TrackerClient, TrackerFault, TrackerOpener};
+use conduit_engine::tracker::{TicketComment, TrackerClient, TrackerFault, TrackerOpener};
 use conduit_flow::Ticket;
 
 use crate::channel::Mode;
@@ -25,7 +25,7 @@ impl TrackerClient for Offline {
         Ok(None)
     }
 
-    fn comments(&mut self, _: &str) -> Result<Vec<String>, TrackerFault> {
+    fn comments(&mut self, _: &str) -> Result<Vec<TicketComment>, TrackerFault> {
         Ok(Vec::new())
     }
 

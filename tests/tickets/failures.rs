@@ -148,6 +148,39 @@ fn a_poll_waits_out_a_rate_limit_and_one_unreadable_ticket_holds_up_no_other() {
 }
 
 #[test]
+fn many_unreadable_tickets_hold_up_no_other_whether_they_are_listed_or_have_left() {
+    let board = Board::working(MARK, "");
+    let (left, listener) = ([(); 3].map(|()| board.todo()), board.listen());
+    left.into_iter().for_each(|number| _ = board.await_standing(number, "unchanged"));
+    drop(listener);
+    left.into_iter().for_each(|number| board.hub.set_state(number, "backlog"));
+    let [first, .., readable] = [(); 5].map(|()| board.todo());
+    board.hub.extend(move |call, _| {
+        let is_broken = (1..readable).any(|number| call.is(&format!("GET /issues/{number}$")));
+        is_broken.then(|| trackers::Reply::saying(500, "Server Error"))
+    });
+    let _listener = board.listen();
+    assert_eq!(board.await_marks(4)[3], "8 todo");
+    board.await_standing(first, "unreadable");
+}
+
+#[test]
+fn giving_up_leaves_a_ticket_that_a_person_has_taken_out_since_the_last_poll() {
+    let keys = "interval_seconds: 3600, max_attempts: 1, failure_status: needs human, required_labels: [go]";
+    let board = Board::new(&[sh("work", &format!("{WORK}; exit 1"), "")], keys, "edges: [{from: work, to: __end__}]\n");
+    let ([moved, unlabelled], _listener) = ([(); 2].map(|()| board.hub.add("", "todo", &["go"])), board.listen());
+    board.await_marks(2);
+    board.hub.set_state(moved, "backlog");
+    board.hub.unlabel(unlabelled, "go");
+    ["1", "2"].into_iter().for_each(|id| board.release(id));
+    board.await_outcomes();
+    board.await_standing(moved, "inactive");
+    board.await_standing(unlabelled, "gated");
+    assert_eq!([moved, unlabelled].map(|number| board.hub.state(number)), ["backlog", "todo"]);
+    assert!(board.hub.calls(Action::Comment).is_empty());
+}
+
+#[test]
 fn a_spent_process_budget_stops_dispatch_until_a_restart() {
     let mut world = programs::played(&[], "", "mark $CONDUIT_ISSUE_ID; answer done");
     let board = Board { hub: GitHub::start(&mut world), world };

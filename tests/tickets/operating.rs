@@ -50,3 +50,35 @@ fn doctor_reads_the_tracker_and_a_listener_needs_its_token() {
     board.world.set_env("GITHUB_TOKEN", "");
     assert_ne!(board.conduit("listen --flows flow.yaml --port 0").says("GITHUB_TOKEN is not set").code, Some(0));
 }
+
+#[test]
+fn a_required_label_that_a_move_would_remove_is_refused() {
+    let board = Board::working("true", "required_labels: [Todo]");
+    board.conduit("validate flow.yaml").exits(2).says("`Todo` is both a required label and a state");
+    board.rewrite(&[sh("work", "true", "")], BRISK, "");
+    board.serve("listen --flows flow.yaml --label review").await_output("the required label `review` is a state");
+}
+
+#[test]
+fn retention_forgets_a_ticket_with_its_run_unless_that_would_have_it_run_again() {
+    let board = Board::working(MARK, "");
+    let ([resting, away, finished], listener) = ([(); 3].map(|()| board.todo()), board.listen());
+    [resting, away, finished].into_iter().for_each(|number| _ = board.await_standing(number, "unchanged"));
+    board.hub.set_state(away, "review");
+    board.hub.close(finished);
+    board.await_standing(away, "inactive");
+    board.await_standing(finished, "finished");
+    board.await_outcomes();
+    drop(listener);
+    let days = ["workspace", "history", "dedup", "subject"].map(|kind| format!("{kind}_days: 0.000000001"));
+    board.write("prune.yaml", &format!("retention: {{{}}}", days.join(", ")));
+    board.conduit("prune --manifest prune.yaml").exits(0);
+    assert!(board.runs().is_empty());
+    let rows = board.conduit("tickets --all --json").objects();
+    assert_eq!(Vec::from_iter(rows.iter().map(|row| &row["identifier"])), ["GH-1"]);
+
+    let _listener = board.listen();
+    assert_eq!(board.settled_marks().len(), 3);
+    board.hub.edit(resting, "changed");
+    assert_eq!(board.await_marks(4)[3], "1 todo");
+}

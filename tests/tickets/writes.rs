@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use rustix::process::{Signal, kill_process};
 
 use super::*;
+use crate::support::github::pulls::FakeForge;
 use crate::support::listener::Listener;
 use crate::support::trackers::{Mishap, Reply};
 
@@ -132,9 +133,46 @@ fn a_ticket_that_was_closed_between_two_polls_is_not_reopened() {
     board.hub.close(number);
     board.release("1");
     board.await_standing(number, "finished");
-    board.conduit("journal GH-1").says("somebody has put the ticket in done");
+    let journal = board.conduit("journal GH-1").says("somebody has put the ticket in done").stdout.clone();
+    assert_eq!(journal.matches("ticket_moved").count(), 1, "{journal}");
     board.hub.await_comments(number, 1);
     assert_eq!((board.hub.state(number).as_str(), board.writes().len()), ("done", 2));
+}
+
+#[test]
+fn one_terminal_state_becomes_another_only_after_the_passs_merge() {
+    let (stations, rest) = walk(WORK, "in progress", "done");
+    let keys = "interval_seconds: 3600, tracker_writes: conductor";
+    let board = Board::new(&stations, keys, &rest);
+    let (number, listener) = (board.todo(), board.listen());
+    board.hub.await_state(number, "in progress");
+    board.hub.set_state(number, "closed");
+    board.release("1");
+    board.await_standing(number, "finished");
+    board.conduit("journal GH-1").says("somebody has put the ticket in closed");
+    assert_eq!(board.hub.state(number), "closed");
+    drop(listener);
+
+    let number = board.todo();
+    board.hub.extend(move |call, desk| {
+        if call.is("PUT /merge$") {
+            desk.change(number).state = "closed".to_owned();
+        }
+        None
+    });
+    let forge = FakeForge::beside(&board, board.hub.clone());
+    let builtin = |name: &str| format!("  - {{id: {name}, worker: {{builtin: {name}}}}}\n");
+    let work = sh("work", "echo a > a; git add a; git commit -qm a", "");
+    let edges = "edges:
+  - {from: checkout, to: work}
+  - {from: work, to: publish_handoff}
+  - {from: publish_handoff, to: merge_pr}
+  - {from: merge_pr, to: __end__, on_enter: {tracker_status: done}}\n";
+    let stations = [builtin("checkout"), work, builtin("publish_handoff"), builtin("merge_pr")];
+    board.rewrite(&stations, keys, &(forge.block("") + edges));
+    let _listener = board.listen();
+    board.hub.await_state(number, "done");
+    board.conduit("journal GH-2").says("from closed to done");
 }
 
 #[test]

@@ -27,3 +27,13 @@ fn a_state_that_the_team_lacks_is_refused_with_those_that_it_has() {
     let _listener = world.listen();
     assert!(linear.await_comments(number, 2)[1].contains("no state named shipped, only Backlog, Todo"));
 }
+
+#[test]
+fn a_condition_on_subtasks_is_judged_by_the_whole_ticket_since_the_list_has_none() {
+    let (world, linear) = tracked("linear", "when: [{json_path: $.issue.subtask_progress.total, not_in: [0]}]");
+    let (_childless, parent) = (linear.add("T", "todo", &[]), linear.add("T", "todo", &[]));
+    linear.file(Issue { parent: Some(parent), ..issue("Part") }, "done");
+    let _listener = world.listen();
+    linear.await_state(parent, "done");
+    assert_eq!(world.marks(), ["ENG-2"]);
+}

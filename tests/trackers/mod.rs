@@ -22,7 +22,7 @@ fn write_flow(world: &World, ingress: &str, to: &str, command: &str) {
     let script = r#"cp "$CONDUIT_ISSUE" "@out/$CONDUIT_ISSUE_IDENTIFIER"; cp "$CONDUIT_STATE" @out/state
         mark "$CONDUIT_ISSUE_IDENTIFIER"; cat @out/text 2>/dev/null || true"#;
     let stations = [
-        "  - {id: look, writes: [has_plan], worker: {builtin: has_plan, marker: '## Plan'}}\n".to_owned(),
+        "  - {id: look, writes: [has_plan], worker: {builtin: has_plan, marker: '## Plan', authors: [acme, Dev, dev@example.com]}}\n".to_owned(),
         sh("work", script, "writes: [ok, log], result: {from: exit_code, key: ok, output_key: log}"),
         format!(
             "  - {{id: tell, worker: {{builtin: record_validation, passed_key: ok, summary_key: log, command: {}}}}}\n",
@@ -123,7 +123,8 @@ fn the_last_of_many_pages_is_reached_and_the_gates_hold(kind: &str) {
 }
 
 fn a_blocked_ticket_waits_for_its_blocker(kind: &str) {
-    let (world, tracker) = tracked(kind, "blocker_guard_states: [todo]");
+    // Only Linear's usual guard state is among these active ones.
+    let (world, tracker) = tracked(kind, "");
     let blocker = tracker.add("First", "review", &[]);
     let blocked = tracker.file(Issue { blockers: vec![blocker], ..issue("Second") }, "todo");
     let _listener = world.listen();
@@ -180,6 +181,34 @@ fn a_strangers_copy_does_not_pass_for_our_comment(kind: &str) {
     tracker.await_state(number, "done");
     let authors: Vec<_> = tracker.desk().issue(number).comments.iter().map(|it| it.author.clone()).collect();
     assert_eq!(authors, ["stranger", SELF]);
+}
+
+fn a_plan_counts_only_from_our_own_account_or_a_listed_author(kind: &str) {
+    let (world, tracker) = tracked(kind, "");
+    let stations = [
+        "  - {id: look, writes: [has_plan, plan], worker: {builtin: has_plan, marker: Plan, text_key: plan, \
+         authors: [Agent, agent@example.com]}}\n"
+            .to_owned(),
+        sh("work", r#"cp "$CONDUIT_STATE" @out/state"#, ""),
+    ];
+    let rest = format!(
+        "state:
+  has_plan: {{type: boolean, writers: [look], initial: false}}
+  plan: {{type: string, writers: [look], initial: null}}
+edges: [{{from: look, to: work}}, {{from: work, to: __end__}}]
+channels: {{ingress: {{type: tracker, {}, {STATES}}}}}\n",
+        tracker.keys()
+    );
+    world.write_flow("flow.yaml", &stations, &rest);
+    let number = tracker.add("T", "todo", &[]);
+    world.write("ticket.json", &json!({"issue": {"id": tracker.id(number)}}).to_string());
+    // Somebody who is called `me` is not we.
+    for (author, trusted) in [("me", None), (SELF, Some(SELF)), ("stranger", Some(SELF)), ("agent", Some("agent"))] {
+        tracker.say(number, author, &format!("Plan {author}"));
+        world.conduit(&format!("run flow.yaml --input ticket.json --run-id {author}")).exits(0);
+        let state = kept(&world, "state");
+        assert_eq!((state["has_plan"] == true, state["plan"].as_str()), (trusted.is_some(), trusted), "{author}");
+    }
 }
 
 fn a_comment_stays_text_and_is_cut_to_fit(kind: &str) {
@@ -270,6 +299,7 @@ on_each_tracker!(
     a_refused_move_is_explained_once,
     a_write_whose_answer_is_lost_is_made_once,
     a_strangers_copy_does_not_pass_for_our_comment,
+    a_plan_counts_only_from_our_own_account_or_a_listed_author,
     a_comment_stays_text_and_is_cut_to_fit,
     a_deleted_ticket_is_gone_but_a_bad_token_is_reported,
     its_own_webhook_wakes_the_poll,

@@ -1,6 +1,6 @@
 //! GitHub Issues. An issue is `open` or `closed`, unless it has a label that the flow names as a state.
 
-use conduit_engine::tracker::{TrackerClient, TrackerFault};
+use conduit_engine::tracker::{TicketComment, TrackerClient, TrackerFault};
 use conduit_flow::{Key, Objection, Progress, Relative, Shape, Ticket, TrackerKind, fold, is_among};
 use reqwest::Method;
 use serde::Deserialize;
@@ -28,6 +28,7 @@ pub const KIND: TrackerKind = TrackerKind {
     active_states: &[],
     terminal_states: &[CLOSED],
     blocker_guard_states: &[OPEN],
+    states_are_labels: true,
     webhook_scheme: "github",
 };
 
@@ -63,6 +64,12 @@ struct User {
     login: String,
 }
 
+impl User {
+    fn names(&self) -> [String; 2] {
+        [self.login.clone(), self.id.to_string()]
+    }
+}
+
 #[derive(Clone, Copy, Deserialize)]
 struct SubIssues {
     total: u32,
@@ -76,6 +83,7 @@ struct Dependencies {
 
 #[derive(Deserialize)]
 struct Comment {
+    user: Option<User>,
     body: Option<String>,
 }
 
@@ -131,10 +139,17 @@ impl Issues {
         state.unwrap_or(&issue.state).clone()
     }
 
+    fn names_of(&mut self, users: &[User]) -> Result<Vec<String>, ApiError> {
+        let mut is_me = false;
+        for user in users {
+            is_me |= fold(&user.login) == fold(self.api.login()?);
+        }
+        Ok(assignees(users.iter().flat_map(User::names), is_me))
+    }
+
     fn ticket(&mut self, issue: Issue) -> Result<Ticket, ApiError> {
         let (state, users) = (self.state_of(&issue), issue.assignees.unwrap_or_default());
-        let names: Vec<_> = users.iter().flat_map(|user| [user.login.clone(), user.id.to_string()]).collect();
-        let is_me = !users.is_empty() && is_among(self.api.login()?, &names);
+        let assignees = self.names_of(&users)?;
         let labels: Vec<_> = issue.labels.iter().map(|label| fold(&label.name)).collect();
         let progress = issue.sub_issues_summary.map(|it| Progress { done: it.completed, total: it.total });
         Ok(Ticket {
@@ -144,10 +159,11 @@ impl Issues {
             description: issue.body,
             state,
             priority: labels.iter().filter_map(|label| priority(label)).min(),
+            priority_labels: labels.iter().filter(|label| priority(label).is_some()).cloned().collect(),
             labels,
             url: issue.html_url,
             assignee_id: users.into_iter().next().map(|user| user.login),
-            assignees: assignees(names, is_me),
+            assignees,
             created_at: in_utc(issue.created_at),
             updated_at: in_utc(issue.updated_at),
             subtask_progress: progress.unwrap_or_default(),
@@ -194,10 +210,6 @@ impl Issues {
         }
     }
 
-    fn all_comments(&mut self, id: &str) -> Result<Vec<Comment>, ApiError> {
-        self.api.list(&["issues", id, "comments"], &[])
-    }
-
     fn change(&mut self, method: Method, path: &[&str], body: Value) -> Result<(), ApiError> {
         self.api.write::<IgnoredAny>(method, path, &body).map(drop)
     }
@@ -205,6 +217,11 @@ impl Issues {
 
 impl TrackerClient for Issues {
     fn list(&mut self, states: &[String], labels: &[String]) -> Result<Vec<Ticket>, TrackerFault> {
+        // The loader has refused the flow's own, but not those of a manifest or a command line.
+        if let Some(label) = labels.iter().find(|label| is_among(label, &self.states)) {
+            let why = format!("the required label `{label}` is a state, which a move would remove; require another");
+            return Err(TrackerFault::Misconfigured(why));
+        }
         let native = if states.iter().any(|state| self.closes(state)) { "all" } else { OPEN };
         // A comma would split a name in two.
         let labels = labels.iter().map(|it| it.trim()).filter(|it| !it.contains(',')).collect::<Vec<_>>().join(",");
@@ -236,8 +253,13 @@ impl TrackerClient for Issues {
         Ok(Some(ticket))
     }
 
-    fn comments(&mut self, id: &str) -> Result<Vec<String>, TrackerFault> {
-        Ok(self.all_comments(id)?.into_iter().filter_map(|comment| Some(comment_text(&comment.body?))).collect())
+    fn comments(&mut self, id: &str) -> Result<Vec<TicketComment>, TrackerFault> {
+        let all = self.api.list::<Comment>(&["issues", id, "comments"], &[])?;
+        let read = |Comment { user, body }| {
+            let text = comment_text(&body.unwrap_or_default());
+            Ok(TicketComment { text, author_names: self.names_of(user.as_slice())? })
+        };
+        all.into_iter().map(read).collect()
     }
 
     fn comment(&mut self, id: &str, text: &str, marker: &str) -> Result<(), TrackerFault> {

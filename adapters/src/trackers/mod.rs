@@ -9,16 +9,13 @@ use std::collections::HashSet;
 
 use conduit_engine::Environment;
 use conduit_engine::tracker::{TrackerClient, TrackerFault};
-use conduit_flow::{Progress, Relative, Ticket, TrackerAccess, TrackerKind};
+use conduit_flow::{ME, Progress, Relative, Ticket, TrackerAccess, TrackerKind};
 use sha2::{Digest, Sha256};
 
 use self::settings::Settings;
 use crate::api::ApiError;
 
 pub const KINDS: &[TrackerKind] = &[github::KIND, linear::KIND, jira::KIND];
-
-/// Among a ticket's assignees, whoever the credentials belong to.
-const ME: &str = "me";
 
 pub fn open(access: &TrackerAccess, environment: &Environment) -> Result<Box<dyn TrackerClient>, TrackerFault> {
     let settings = Settings { access, environment };

@@ -36,6 +36,7 @@ pub(crate) struct Board {
 }
 
 pub(crate) struct Transition {
+    pub position: Position,
     pub from: String,
     pub to: String,
 }

@@ -185,8 +185,7 @@ impl Moves<'_> {
             return;
         }
         if self.flow.tracker().is_some_and(|tracker| tracker.kernel_writes) {
-            self.board.note(self.now, "ticket_moved", Some(position), format!("from {} to {state}", ticket.state));
-            self.board.transitions.push(Transition { from: ticket.state, to: state.to_owned() });
+            self.board.transitions.push(Transition { position, from: ticket.state, to: state.to_owned() });
             self.walk(position, |walk| walk.ticket.iter_mut().for_each(|ticket| ticket.state = state.to_owned()));
         } else {
             let detail = format!("{} should be in {state} by now, and is in {}", ticket.identifier, ticket.state);

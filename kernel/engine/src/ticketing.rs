@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use conduit_flow::{Address, Api, Endpoint, Purpose, Tracker, Transport, fold};
-use conduit_store::{Body, Message, Millis, NewMessage, Run, RunSeq, SendState, StoreError, Tx};
+use conduit_flow::{Address, Api, Builtin, Endpoint, Purpose, Tracker, Transport, Work, fold};
+use conduit_store::{Body, Message, Millis, NewMessage, NodeStatus, Run, RunSeq, SendState, StoreError, Tx};
 use serde::{Deserialize, Serialize};
 
 use crate::board::{ROOT, Transition};
@@ -70,6 +70,11 @@ pub(crate) fn has_unsent_move(tx: &Tx, run: RunSeq) -> Result<bool, StoreError> 
     Ok(tx.messages_named_like(run, MOVES)?.iter().any(|message| message.next_at.is_some()))
 }
 
+/// Whether the tracker had neither made nor refused the move at `moment`.
+pub(crate) fn was_on_its_way(message: &Message, moment: Millis) -> bool {
+    message.next_at.is_some() || (message.posted.is_some() && message.deadline >= moment)
+}
+
 /// Where a ticket may be that is `believed` to be somewhere after `moves`, since the last of them may have been refused.
 pub(crate) fn states_after(moves: &[(Move, Message)], believed: &str) -> Vec<String> {
     let mut states = vec![believed.to_owned()];
@@ -106,25 +111,34 @@ impl Pass {
         Some(Pen::new(tx, &self.run, self.flow.tracker()?, &ticket.id, now))
     }
 
-    pub fn move_ticket(&mut self, tx: &Tx, Transition { from, to }: Transition, now: Millis) -> Result<bool> {
+    pub fn move_ticket(&mut self, tx: &Tx, Transition { position, from, to }: Transition, now: Millis) -> Result<bool> {
         let change = Move { from, to };
         if self.would_bring_back(tx, &change)? {
             let why = format!("somebody has put the ticket in {}, so it is left there", change.from);
-            self.board.note(now, "ticket_not_moved", Some(ROOT), why);
+            self.board.note(now, "ticket_not_moved", Some(position), why);
             return Ok(false);
         }
+        self.board.note(now, "ticket_moved", Some(position), format!("from {} to {}", change.from, change.to));
         Ok(self.pen(tx, now).map_or(Ok(false), |pen| pen.shift(&change))?)
     }
 
     /// Whether somebody else has taken the ticket out of its active states, and no poll has stopped the pass yet. From one
-    /// terminal state to another is no return: a merge may have closed it.
+    /// terminal state to another is no return if the pass's merge may have closed it.
     fn would_bring_back(&self, tx: &Tx, Move { from, to }: &Move) -> Result<bool> {
         let Some(tracker) = self.flow.tracker().filter(|_| self.run.managed) else { return Ok(false) };
-        if tracker.is_active(from) || (tracker.is_terminal(from) && tracker.is_terminal(to)) {
+        if tracker.is_active(from) || (tracker.is_terminal(from) && tracker.is_terminal(to) && self.has_merged()) {
             return Ok(false);
         }
         let moves = moves_of(tx, self.run.seq, self.run.passes)?;
         Ok(!moves.iter().any(|(own, _)| fold(&own.to) == fold(from)))
+    }
+
+    fn has_merged(&self) -> bool {
+        let is_merge = |id| {
+            self.flow.station(id).is_some_and(|station| matches!(station.work, Work::Builtin(Builtin::MergePr(_))))
+        };
+        let walks = self.board.positions_where(|_| true).into_iter().filter_map(|it| self.board.card(it).walk.as_ref());
+        walks.flat_map(|walk| &walk.nodes).any(|(id, node)| node.status == Some(NodeStatus::Success) && is_merge(id))
     }
 
     /// Once in the run's life under this `name`.
@@ -134,8 +148,7 @@ impl Pass {
 
     /// The state of the pass's latest transition, if the tracker had neither made nor refused it at `moment`.
     pub fn state_on_its_way(&self, tx: &Tx, moment: Millis) -> Result<Option<String>> {
-        let is_on_its_way = |it: &Message| it.next_at.is_some() || (it.posted.is_some() && it.deadline >= moment);
         let latest = moves_of(tx, self.run.seq, self.run.passes)?.pop();
-        Ok(latest.filter(|(_, message)| is_on_its_way(message)).map(|(change, _)| change.to))
+        Ok(latest.filter(|(_, message)| was_on_its_way(message, moment)).map(|(change, _)| change.to))
     }
 }

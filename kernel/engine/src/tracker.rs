@@ -18,8 +18,8 @@ pub trait TrackerClient: Send {
     /// As it is now, with its blockers, parent and subtasks. `None` if it is gone.
     fn get(&mut self, id: &str) -> Result<Option<Ticket>, TrackerFault>;
 
-    /// The text of each.
-    fn comments(&mut self, id: &str) -> Result<Vec<String>, TrackerFault>;
+    /// Oldest first.
+    fn comments(&mut self, id: &str) -> Result<Vec<TicketComment>, TrackerFault>;
 
     /// `text` stays text. `marker` is unique to this comment, and lets [`TrackerClient::has_comment`] find it.
     fn comment(&mut self, id: &str, text: &str, marker: &str) -> Result<(), TrackerFault>;
@@ -28,6 +28,12 @@ pub trait TrackerClient: Send {
 
     /// Doing it twice does no harm.
     fn transition(&mut self, id: &str, state: &str) -> Result<(), TrackerFault>;
+}
+
+pub struct TicketComment {
+    pub text: String,
+    /// Every name by which its author could be asked for, as in [`Ticket::assignees`].
+    pub author_names: Vec<String>,
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -7,9 +7,11 @@ use crate::template::Template;
 
 #[derive(Clone, Debug, Serialize)]
 pub enum Builtin {
-    /// Whether any comment on the ticket starts with `marker`. The rest of the latest goes to `text_key`.
+    /// Whether a comment of ours on the ticket starts with `marker`. The rest of the latest goes to `text_key`.
     HasPlan {
         marker: String,
+        /// Whose comments count, beside those of the tracker's own account.
+        authors: Vec<String>,
         key: String,
         text_key: Option<String>,
     },

@@ -16,6 +16,9 @@ pub struct Ticket {
     pub labels: Vec<String>,
     /// From 1, the most urgent.
     pub priority: Option<u32>,
+    /// Those of `labels` that stand for a priority. Only the poll needs them.
+    #[serde(skip)]
+    pub priority_labels: Vec<String>,
     pub branch_name: Option<String>,
     pub url: Option<String>,
     pub assignee_id: Option<String>,

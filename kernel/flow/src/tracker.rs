@@ -11,6 +11,8 @@ use crate::ticket::{Ticket, fold, is_among};
 
 /// The assignee that lets every ticket through.
 pub const ANY_ASSIGNEE: &str = "any";
+/// Among a person's names, says that the tracker's credentials are theirs.
+pub const ME: &str = "me";
 
 /// A tracker that the binary has an adapter for.
 #[derive(Clone, Copy)]
@@ -28,6 +30,8 @@ pub struct TrackerKind {
     pub active_states: &'static [&'static str],
     pub terminal_states: &'static [&'static str],
     pub blocker_guard_states: &'static [&'static str],
+    /// A move then adds and removes labels.
+    pub states_are_labels: bool,
     /// How it signs its webhooks.
     pub webhook_scheme: &'static str,
 }
@@ -38,6 +42,7 @@ pub struct VettedTracker {
     pub(crate) access: TrackerAccess,
     pub(crate) active_states: Vec<String>,
     pub(crate) blocker_guard_states: Vec<String>,
+    pub(crate) states_are_labels: bool,
     pub(crate) webhook_scheme: String,
 }
 

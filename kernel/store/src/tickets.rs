@@ -27,11 +27,11 @@ pub struct TicketRow {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
 #[strum(serialize_all = "snake_case")]
 pub enum Presence {
-    /// It is in an active state.
+    /// It is in an active state, or its run has yet to stop.
     Listed,
     /// It has left the active states or the gates, and may come back.
     Away,
-    /// It is terminal or gone. The row only leads to its run.
+    /// It is terminal or gone. No poll reads the row unless the ticket is listed again.
     Finished,
 }
 
@@ -104,6 +104,10 @@ impl Tx<'_> {
 
     pub fn ticket_forget(&self, flow: &FlowName, id: &str) -> Result<()> {
         self.change("DELETE FROM tickets WHERE flow = ?1 AND id = ?2", [flow.as_str(), id]).map(drop)
+    }
+
+    pub fn ticket_find(&self, flow: &FlowName, id: &str) -> Result<Option<TicketRow>> {
+        self.first(select_tickets!("WHERE flow = ?1 AND id = ?2"), [flow.as_str(), id], read_ticket)
     }
 
     pub fn tickets_unfinished(&self, flow: &FlowName) -> Result<Vec<TicketRow>> {

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::io::{BufReader, Write};
+use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
@@ -130,6 +131,8 @@ pub enum Mishap {
     LoseRequest,
     /// Likewise, but a stranger has posted the very same comment.
     AsStranger,
+    /// Makes the answer at once, and sends it when the other end of this is dropped.
+    Delay(Receiver<()>),
 }
 
 #[derive(Default)]
@@ -181,12 +184,21 @@ impl Desk {
         (rows.into_iter().skip(start).take(size).collect(), next)
     }
 
-    fn take(&mut self, mut call: Call, answer: impl Fn(&Call, &mut Self) -> Reply) -> Option<Reply> {
+    fn take(
+        &mut self,
+        mut call: Call,
+        answer: impl Fn(&Call, &mut Self) -> Reply,
+    ) -> Option<(Reply, Option<Receiver<()>>)> {
+        let mut delay = None;
         let due = self.mishaps.iter().position(|(pattern, _)| !self.is_down && call.is(pattern));
         let reply = match due.map(|index| self.mishaps.remove(index).1) {
             None if self.is_down => Some(Reply::saying(503, "Service Unavailable")),
             None => Some(answer(&call, self)),
             Some(Mishap::Answer(reply)) => Some(reply),
+            Some(Mishap::Delay(until)) => {
+                delay = Some(until);
+                Some(answer(&call, self))
+            }
             Some(Mishap::LoseRequest) => None,
             Some(Mishap::AsStranger) => {
                 let before: Vec<_> = self.issues.iter().map(|issue| issue.comments.len()).collect();
@@ -202,7 +214,7 @@ impl Desk {
         };
         call.status = reply.as_ref().map_or(0, |reply| reply.status);
         self.calls.push(call);
-        reply
+        Some((reply?, delay))
     }
 }
 
@@ -212,7 +224,8 @@ pub fn serve(answer: impl Fn(&Call, &mut Desk) -> Reply + Send + Sync + 'static)
     let shared = Arc::clone(&desk);
     let url = http::serve(move |mut stream| {
         let call = Call::new(Request::read(&mut BufReader::new(&stream))?);
-        let Reply { status, headers, body } = shared.lock().unwrap().take(call, &*answer)?;
+        let (Reply { status, headers, body }, delay) = shared.lock().unwrap().take(call, &*answer)?;
+        delay.map(|until| until.recv());
         let body = if body.is_null() { String::new() } else { body.to_string() };
         let head = format!("HTTP/1.1 {status} X\r\nConnection: close\r\n{headers}Content-Length: {}", body.len());
         stream.write_all(format!("{head}\r\n\r\n{body}").as_bytes()).ok()

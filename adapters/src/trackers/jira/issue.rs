@@ -66,6 +66,12 @@ pub struct User {
     email_address: Option<String>,
 }
 
+impl User {
+    pub fn names(self, is_me: bool) -> Vec<String> {
+        assignees([self.account_id].into_iter().chain(self.email_address), is_me)
+    }
+}
+
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Link {
@@ -99,7 +105,7 @@ impl Issue {
         let blocks = fields.issuelinks.into_iter().flatten().filter(|link| fold(&link.kind.name) == "blocks");
         let subtasks: Vec<_> = fields.subtasks.into_iter().flatten().map(Relative::from).collect();
         let assignee_id = fields.assignee.as_ref().map(|user| user.account_id.clone());
-        let names = assignee_id.clone().into_iter().chain(fields.assignee.and_then(|user| user.email_address));
+        let names = fields.assignee.map(|user| user.names(is_mine));
         Ticket {
             id,
             identifier: key,
@@ -107,11 +113,12 @@ impl Issue {
             description: fields.description.as_deref().map(adf::text),
             state: fields.status.name,
             labels: fields.labels.iter().flatten().map(|label| fold(label)).collect(),
+            priority_labels: Vec::new(),
             priority: fields.priority.and_then(|priority| priority_named(&fold(&priority.name))),
             branch_name: None,
             url: Some(url),
             assignee_id,
-            assignees: assignees(names, is_mine),
+            assignees: names.unwrap_or_default(),
             created_at: in_utc(fields.created),
             updated_at: in_utc(fields.updated),
             blocked_by: blocks.filter_map(|link| link.inward_issue).map(Relative::from).collect(),

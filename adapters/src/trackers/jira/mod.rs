@@ -6,7 +6,7 @@ mod rest;
 
 use std::collections::VecDeque;
 
-use conduit_engine::tracker::{TrackerClient, TrackerFault};
+use conduit_engine::tracker::{TicketComment, TrackerClient, TrackerFault};
 use conduit_flow::{Key, Objection, Shape, Ticket, TrackerKind, fold};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -35,6 +35,7 @@ pub const KIND: TrackerKind = TrackerKind {
     active_states: &[],
     terminal_states: &[],
     blocker_guard_states: &["To Do"],
+    states_are_labels: false,
     webhook_scheme: "jira",
 };
 
@@ -195,8 +196,13 @@ impl TrackerClient for Jira {
         Ok(self.issue(id)?.map(|issue| self.ticket(issue)).transpose()?)
     }
 
-    fn comments(&mut self, id: &str) -> Result<Vec<String>, TrackerFault> {
-        Ok(self.all_comments(id)?.iter().filter_map(|comment| comment.body.as_deref().map(adf::text)).collect())
+    fn comments(&mut self, id: &str) -> Result<Vec<TicketComment>, TrackerFault> {
+        let all = self.all_comments(id)?;
+        let read = |Comment { author, body, .. }| {
+            let (text, is_me) = (body.as_deref().map(adf::text).unwrap_or_default(), self.is_me(author.as_ref())?);
+            Ok(TicketComment { text, author_names: author.map(|user| user.names(is_me)).unwrap_or_default() })
+        };
+        all.into_iter().map(read).collect()
     }
 
     fn comment(&mut self, id: &str, text: &str, marker: &str) -> Result<(), TrackerFault> {

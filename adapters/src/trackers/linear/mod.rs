@@ -3,7 +3,7 @@
 mod graphql;
 mod nodes;
 
-use conduit_engine::tracker::{TrackerClient, TrackerFault};
+use conduit_engine::tracker::{TicketComment, TrackerClient, TrackerFault};
 use conduit_flow::{Key, Objection, Shape, Ticket, TrackerKind, fold};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Map, Value, json};
@@ -29,6 +29,7 @@ pub const KIND: TrackerKind = TrackerKind {
     active_states: &["Todo", "In Progress"],
     terminal_states: &["Done", "Closed", "Canceled", "Cancelled", "Duplicate"],
     blocker_guard_states: &["Todo"],
+    states_are_labels: false,
     webhook_scheme: "linear",
 };
 
@@ -180,8 +181,8 @@ impl TrackerClient for Linear {
         }))
     }
 
-    fn comments(&mut self, id: &str) -> Result<Vec<String>, TrackerFault> {
-        Ok(self.all_of::<Comment>(id)?.into_iter().map(|comment| markdown::plain(&comment.body)).collect())
+    fn comments(&mut self, id: &str) -> Result<Vec<TicketComment>, TrackerFault> {
+        Ok(self.all_of::<Comment>(id)?.into_iter().map(Into::into).collect())
     }
 
     /// The marker decides the comment's id, so Linear itself refuses a second copy.

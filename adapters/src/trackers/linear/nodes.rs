@@ -1,9 +1,11 @@
 //! The objects that are read from Linear, each with the fields to ask for.
 
+use conduit_engine::tracker::TicketComment;
 use conduit_flow::Ticket;
 use serde::Deserialize;
 
 use super::graphql::Connection;
+use crate::markdown;
 use crate::trackers::{assignees, in_utc};
 
 /// What an issue has a list of.
@@ -26,7 +28,7 @@ pub struct Issue {
     created_at: Option<String>,
     updated_at: Option<String>,
     state: Status,
-    assignee: Option<Assignee>,
+    assignee: Option<User>,
     labels: Connection<Label>,
 }
 
@@ -37,7 +39,7 @@ impl Issue {
 
     pub fn into_parts(self) -> (Ticket, Connection<Label>) {
         let assignee_id = self.assignee.as_ref().map(|user| user.id.clone());
-        let names = self.assignee.map(|user| assignees([user.id, user.email, user.display_name], user.is_me));
+        let names = self.assignee.map(User::names);
         let ticket = Ticket {
             id: self.id,
             identifier: self.identifier,
@@ -109,11 +111,17 @@ impl Status {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Assignee {
+struct User {
     id: String,
     email: String,
     display_name: String,
     is_me: bool,
+}
+
+impl User {
+    fn names(self) -> Vec<String> {
+        assignees([self.id, self.email, self.display_name], self.is_me)
+    }
 }
 
 #[derive(Deserialize)]
@@ -167,13 +175,13 @@ impl Node for Relation {
 pub struct Comment {
     pub id: String,
     pub body: String,
-    user: Option<Author>,
+    user: Option<User>,
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Author {
-    is_me: bool,
+impl From<Comment> for TicketComment {
+    fn from(it: Comment) -> Self {
+        Self { text: markdown::plain(&it.body), author_names: it.user.map(User::names).unwrap_or_default() }
+    }
 }
 
 impl Comment {
@@ -184,5 +192,5 @@ impl Comment {
 
 impl Node for Comment {
     const CONNECTION: &str = "comments";
-    const FIELDS: &str = "id body user { isMe }";
+    const FIELDS: &str = "id body user { id email displayName isMe }";
 }

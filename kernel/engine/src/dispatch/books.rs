@@ -7,7 +7,7 @@ use conduit_store::{
 
 use super::{Standing, backoff};
 use crate::admit::drop_waiting;
-use crate::ticketing::{Move, Pen, has_unsent_move, moves_of, states_after};
+use crate::ticketing::{Move, Pen, has_unsent_move, moves_of, states_after, was_on_its_way};
 
 type Result<T> = std::result::Result<T, StoreError>;
 
@@ -96,6 +96,9 @@ fn judge(tx: &Tx, tracker: &Tracker, track: &mut Track, run: &Run, now: Millis) 
         (Some(state), Some((_, earlier))) => states_after(earlier, &state),
         _ => states_after(&moves, &ticket.state),
     };
+    // Outside the active states, a move that the pass only saw is somebody's word against giving the ticket up.
+    let is_own = |state: &str| moves.iter().any(|(change, _)| fold(&change.to) == fold(state));
+    track.rests_in.retain(|state| track.is_given_up || tracker.is_active(state) || is_own(state));
     Ok(())
 }
 
@@ -113,10 +116,10 @@ pub fn abandoned_at(tracker: &Tracker, track: &Track) -> Option<Millis> {
     Some(track.halted_at? + millis(tracker.backoff_max))
 }
 
-/// Whether the open pass has itself put the ticket in this state, and has not asked for another that came about.
-pub fn is_own_move(tx: &Tx, run: &Run, ticket: &Ticket) -> Result<bool> {
+/// Whether the open pass has itself put the ticket in this state, and had made no other move by `asked_at`.
+pub fn is_own_move(tx: &Tx, run: &Run, ticket: &Ticket, asked_at: Millis) -> Result<bool> {
     let moves = if run.pass_open { moves_of(tx, run.seq, run.passes)? } else { Vec::new() };
-    let made = moves.iter().rposition(|(_, message)| message.posted.is_some()).unwrap_or(0);
+    let made = moves.iter().rposition(|(_, it)| it.posted.is_some() && !was_on_its_way(it, asked_at)).unwrap_or(0);
     let mut current = moves[made..].iter().filter(|(_, message)| message.state != SendState::Failed);
     Ok(current.any(|(change, _)| fold(&change.to) == fold(&ticket.state)))
 }

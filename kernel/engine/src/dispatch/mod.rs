@@ -15,7 +15,7 @@ const BACKOFF_FIRST: Duration = Duration::from_secs(10);
 /// Passes in a row that each leave their ticket changed, and so ask for another.
 const STREAK_MAX: u32 = 10;
 /// A listing may leave these out.
-const RELATIVES: [&str; 3] = ["blocked_by", "parent", "subtasks"];
+const RELATIVES: [&str; 4] = ["blocked_by", "parent", "subtasks", "subtask_progress"];
 
 /// Why a ticket is or is not running.
 #[derive(Clone, Debug, PartialEq, strum::IntoStaticStr)]
@@ -154,9 +154,10 @@ impl Rules<'_> {
             || self.content(ticket) != track.content
     }
 
-    /// Comments do not count, nor do the labels that stand for states.
+    /// Comments do not count, nor do the labels that stand for states or priorities.
     fn content(&self, ticket: &Ticket) -> String {
-        let mut labels = Vec::from_iter(ticket.labels.iter().filter(|it| !is_among(it, &self.tracker.access.states)));
+        let counts = |it: &&String| !is_among(it, &self.tracker.access.states) && !ticket.priority_labels.contains(it);
+        let mut labels = Vec::from_iter(ticket.labels.iter().filter(counts));
         labels.sort();
         let description = ticket.description.as_deref().unwrap_or_default();
         sha256_hex(json!([ticket.title, description, labels]).to_string())[..32].into()

@@ -122,6 +122,7 @@ fn worker() -> Value {
         ("writes_key", text(), "The key of the state for a builtin's answer"),
         ("text_key", text(), "For `comment` and `has_plan`: the key of the state that holds the text"),
         ("marker", text(), "For `has_plan`: how the comment starts"),
+        ("authors", list(text()), "For `has_plan`: whose comments count, beside Conduit's own"),
         ("validation_type", text(), "For `record_validation`: the check's name"),
         ("passed_key", text(), "The key that says whether it passed"),
         ("summary_key", text(), "The key that holds its output"),

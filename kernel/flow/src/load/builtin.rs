@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::worker::{self, Post};
-use super::{Context, forge, state};
+use super::{Context, forge, state, texts};
 use crate::builtin::{Builtin, Validation};
 use crate::cursor::{Cursor, Fields};
 use crate::problem::Code;
@@ -17,7 +17,7 @@ const BUILTINS: &[(&str, (&[&str], Read))] = &[
     ("template", (&["template", "template_file"], template)),
     ("noop", (&[], |_, _, _| Some(Work::Nothing))),
     ("comment", (&["template", "template_file", "text_key"], comment)),
-    ("has_plan", (&["marker", "writes_key", "text_key"], has_plan)),
+    ("has_plan", (&["marker", "authors", "writes_key", "text_key"], has_plan)),
     ("record_validation", (&["validation_type", "passed_key", "summary_key", "command", "writes_key"], validation)),
     ("checkout", (&["forks", "approvers", "writes_key"], forge::checkout)),
     ("publish_handoff", (&["title", "body", "labels", "draft", "allow_uncommitted", "writes_key"], forge::handoff)),
@@ -98,8 +98,9 @@ fn has_plan(fields: Fields, post: &Post, context: &Context) -> Option<Work> {
     let key = key(fields, "has_plan", true.into(), post, context);
     let text_key =
         fields.get("text_key").and_then(|at| state::target_key(at, at.text()?, "".into(), post.station, context));
+    let authors = texts(fields.list("authors"));
     let marker = fields.require("marker")?.text()?.trim().to_owned();
-    Some(Work::Builtin(Builtin::HasPlan { marker, key: key?, text_key }))
+    Some(Work::Builtin(Builtin::HasPlan { marker, authors, key: key?, text_key }))
 }
 
 fn validation(fields: Fields, post: &Post, context: &Context) -> Option<Work> {

@@ -1,9 +1,10 @@
 //! Polls a flow's tracker. Each has a thread that outlasts reloads, so no two polls of one flow ever overlap.
 
 mod departures;
+mod entry;
 mod tick;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -111,6 +112,8 @@ struct Memory {
     fetched_at: HashMap<String, Millis>,
     /// Tickets that looked due in the list and were not: how they were listed, and what they turned out to be.
     overruled: HashMap<String, (Ticket, Standing)>,
+    /// Tickets whose latest fetch failed. They are fetched last.
+    unreadable: HashSet<String>,
     /// Until when the run of each of these may finish a builtin, although the ticket has ended.
     reprieves: HashMap<String, Millis>,
     /// How long until the next look at a move that has yet to be sent.

@@ -6,9 +6,10 @@ use conduit_engine::cost_budget::stops_dispatch;
 use conduit_engine::dispatch::{self, Rules, Seats, Standing, books};
 use conduit_engine::tracker::{TrackerClient, TrackerFault};
 use conduit_flow::{FlowName, Ticket};
-use conduit_store::{EventId, Millis, Presence, Store, StoreError, TicketRow, Track, Tx, now};
+use conduit_store::{EventId, Millis, Presence, Store, StoreError, TicketRow, now};
 use tokio::runtime::Handle;
 
+use super::entry::Entry;
 use super::{Memory, REST_MS};
 use crate::reply::Refusal;
 use crate::sources::{Source, SourceError};
@@ -17,39 +18,10 @@ use crate::sources::{Source, SourceError};
 pub(super) const FETCHES_MAX: usize = 50;
 /// Of those that were blocked when they were last fetched.
 const REFETCHES_MAX: usize = 10;
-/// One ticket that cannot be read holds up no other, but this many are an outage.
+/// One ticket that cannot be read holds up no other, but this many new ones are an outage.
 const FAULTS_MAX: usize = 3;
 /// Rows in one transaction, for which the accept path may have to wait.
 const ROWS_A_WRITE: usize = 200;
-
-pub(super) struct Entry {
-    pub row: TicketRow,
-    /// What the store has.
-    saved: Option<TicketRow>,
-    /// What its run is doing.
-    pub busy: Option<Standing>,
-}
-
-impl Entry {
-    pub fn see(&mut self, ticket: &Ticket) {
-        self.row.identifier.clone_from(&ticket.identifier);
-        self.row.title.clone_from(&ticket.title);
-        self.row.state.clone_from(&ticket.state);
-    }
-
-    pub fn stand(&mut self, standing: &Standing) {
-        self.row.standing = standing.describe();
-    }
-
-    /// Nothing is stored of it at the end of the poll.
-    pub fn forget(&mut self, tx: &Tx) -> Result<(), StoreError> {
-        tx.ticket_forget(&self.row.flow, &self.row.id).map(|()| self.saved = Some(self.row.clone()))
-    }
-
-    pub fn save(&mut self, tx: &Tx) -> Result<(), StoreError> {
-        tx.ticket_save(&self.row).map(|()| self.saved = Some(self.row.clone()))
-    }
-}
 
 pub(super) struct Tick<'a> {
     pub source: &'a Source,
@@ -59,7 +31,9 @@ pub(super) struct Tick<'a> {
     pub client: &'a mut dyn TrackerClient,
     pub store: &'a mut Store,
     pub memory: &'a mut Memory,
-    faults: Vec<TrackerFault>,
+    /// The latest that kept a ticket from being read.
+    fault: Option<TrackerFault>,
+    newly_unreadable: usize,
     next: Millis,
 }
 
@@ -73,7 +47,18 @@ impl<'a> Tick<'a> {
         memory: &'a mut Memory,
     ) -> Self {
         let flow = &source.routes[0].0.name;
-        Self { source, runtime, flow, rules, client, store, memory, faults: Vec::new(), next: Millis::MAX }
+        Self {
+            source,
+            runtime,
+            flow,
+            rules,
+            client,
+            store,
+            memory,
+            fault: None,
+            newly_unreadable: 0,
+            next: Millis::MAX,
+        }
     }
 
     pub fn run(mut self) -> Result<(usize, Millis), SourceError> {
@@ -84,11 +69,12 @@ impl<'a> Tick<'a> {
         for chunk in changed.chunks_mut(ROWS_A_WRITE) {
             self.store.write(|tx| chunk.iter_mut().try_for_each(|entry| entry.save(tx)))?;
         }
-        let Memory { fetched_at, overruled, reprieves, .. } = &mut *self.memory;
+        let Memory { fetched_at, overruled, reprieves, unreadable, .. } = &mut *self.memory;
+        unreadable.retain(|id| entries.contains_key(id));
         overruled.retain(|id, _| entries.contains_key(id));
         [fetched_at, reprieves].into_iter().for_each(|times| times.retain(|id, _| entries.contains_key(id)));
         let listed = listed?;
-        self.faults.pop().map_or(Ok((listed, self.next)), |fault| Err(fault.into()))
+        self.fault.map_or(Ok((listed, self.next)), |fault| Err(fault.into()))
     }
 
     pub fn look_again_at(&mut self, moment: Millis) {
@@ -128,8 +114,9 @@ impl<'a> Tick<'a> {
     fn act(&mut self, entries: &mut HashMap<String, Entry>) -> Result<usize, SourceError> {
         let listed = self.client.list(&self.rules.tracker.active_states, self.rules.gates.labels())?;
         let (mut present, mut due) = (HashSet::new(), Vec::new());
+        self.welcome(entries, &listed)?;
         for ticket in &listed {
-            let entry = entries.entry(ticket.id.clone()).or_insert_with(|| self.first_sight(ticket));
+            let Some(entry) = entries.get_mut(&ticket.id) else { continue };
             let standing = match self.rules.exclusion(ticket) {
                 Some(_) if entry.row.run.is_some() => continue,
                 Some(exclusion) => exclusion,
@@ -146,26 +133,24 @@ impl<'a> Tick<'a> {
                 standing => self.rest(entry, &standing),
             }
         }
-        self.see_off(entries, &present)?;
-        due.sort_by_key(|(ticket, _)| dispatch::rank(ticket));
+        let [readable, unreadable] = self.departed(entries, &present)?;
+        self.see_off(entries, &readable)?;
+        due.sort_by_cached_key(|(ticket, _)| (self.memory.unreadable.contains(&ticket.id), dispatch::rank(ticket)));
         self.serve(entries, &due)?;
+        self.see_off(entries, &unreadable)?;
         self.sweep(&present)?;
         Ok(listed.len())
     }
 
-    fn first_sight(&self, ticket: &Ticket) -> Entry {
-        let row = TicketRow {
-            flow: self.flow.clone(),
-            id: ticket.id.clone(),
-            identifier: String::new(),
-            title: String::new(),
-            state: String::new(),
-            run: None,
-            presence: Presence::Listed,
-            standing: Standing::Queued("it has yet to be fetched".to_owned()).describe(),
-            track: Track::default(),
-        };
-        Entry { row, saved: None, busy: None }
+    /// Adds those that are new, and those that had finished or were gone, which keep what is known of them.
+    fn welcome(&mut self, entries: &mut HashMap<String, Entry>, listed: &[Ticket]) -> Result<(), StoreError> {
+        let newcomers = Vec::from_iter(listed.iter().filter(|ticket| !entries.contains_key(&ticket.id)));
+        self.store.read(|tx| {
+            for Ticket { id, .. } in newcomers {
+                entries.insert(id.clone(), Entry::first_sight(tx, self.flow, id)?);
+            }
+            Ok(())
+        })
     }
 
     fn rest(&mut self, entry: &mut Entry, standing: &Standing) {
@@ -180,17 +165,19 @@ impl<'a> Tick<'a> {
     /// The inner error is for a ticket that cannot be read, and the outer for a tracker that cannot.
     pub fn fetch(&mut self, id: &str) -> Result<Result<Option<Ticket>, Standing>, SourceError> {
         self.memory.fetched_at.insert(id.to_owned(), now());
-        match self.client.get(id) {
-            Ok(found) => Ok(Ok(found)),
-            Err(fault) if matches!(fault, TrackerFault::RateLimited(..)) || self.faults.len() + 1 >= FAULTS_MAX => {
-                Err(fault.into())
+        let fault = match self.client.get(id) {
+            Ok(found) => {
+                self.memory.unreadable.remove(id);
+                return Ok(Ok(found));
             }
-            Err(fault) => {
-                let standing = Standing::Unreadable(fault.to_string());
-                self.faults.push(fault);
-                Ok(Err(standing))
-            }
+            Err(fault @ TrackerFault::RateLimited(..)) => return Err(fault.into()),
+            Err(fault) => fault,
+        };
+        self.newly_unreadable += usize::from(self.memory.unreadable.insert(id.to_owned()));
+        if self.newly_unreadable >= FAULTS_MAX {
+            return Err(fault.into());
         }
+        Ok(Err(Standing::Unreadable(self.fault.insert(fault).to_string())))
     }
 
     /// `due` is in order, and says of each ticket whether it wants a pass, as opposed to being given up.

@@ -18,8 +18,8 @@ impl Workshop {
         hands: &mut Hands,
     ) -> Result<Values, Setback> {
         let mut writes = match builtin {
-            Builtin::HasPlan { marker, key, text_key } => {
-                let plan = self.find_plan(marker, visit, hands)?;
+            Builtin::HasPlan { marker, authors, key, text_key } => {
+                let plan = self.find_plan(marker, authors, visit, hands)?;
                 let text = text_key.clone().zip(plan.clone().map(Into::into));
                 text.into_iter().chain([(key.clone(), plan.is_some().into())]).collect()
             }

@@ -1,6 +1,6 @@
 //! The builtins that ask the tracker something, or tell it.
 
-use conduit_flow::{Station, Template, Validation, Values, as_text};
+use conduit_flow::{ME, Station, Template, Validation, Values, as_text, is_among};
 use serde_json::Value;
 
 use crate::slots::Hands;
@@ -12,10 +12,18 @@ const PLAN_BYTES_MAX: usize = 3_000;
 
 impl Workshop {
     /// `None` if the tracker cannot say: to plan twice costs less than not to plan.
-    pub(super) fn find_plan(&self, marker: &str, visit: &Visit, hands: &mut Hands) -> Result<Option<String>, Setback> {
+    pub(super) fn find_plan(
+        &self,
+        marker: &str,
+        authors: &[String],
+        visit: &Visit,
+        hands: &mut Hands,
+    ) -> Result<Option<String>, Setback> {
         match self.ask_tracker(visit, hands, |client, id| client.comments(id))? {
             Ok(comments) => {
-                let plan = comments.iter().rev().find_map(|text| text.trim_start().strip_prefix(marker)).map(str::trim);
+                let is_trusted = |name: &String| name == ME || is_among(name, authors);
+                let mut trusted = comments.iter().rev().filter(|it| it.author_names.iter().any(is_trusted));
+                let plan = trusted.find_map(|it| it.text.trim_start().strip_prefix(marker)).map(str::trim);
                 Ok(plan.map(|text| text[..text.floor_char_boundary(PLAN_BYTES_MAX)].to_owned()))
             }
             Err(why) => {

@@ -70,7 +70,7 @@ pub(super) fn binding(fields: Fields, context: &Context) -> Option<Binding> {
     let (gates, failure_state) = (Gates::read(fields, "required_labels"), fields.text("failure_status"));
     let other_states = texts(fields.list("other_states"));
 
-    let VettedTracker { mut access, active_states, blocker_guard_states, webhook_scheme } =
+    let VettedTracker { mut access, active_states, blocker_guard_states, webhook_scheme, .. } =
         context.source.borrow().tracker.clone()?;
     for at in by_state.iter().filter(|at| !is_among(at.name, &active_states)) {
         let fix = suggestion(at.name, &Vec::from_iter(active_states.iter().map(String::as_str)));
@@ -137,11 +137,17 @@ fn vet(kind: &TrackerKind, fields: Fields) -> Option<VettedTracker> {
             })
         });
     let (provider, secrets) = provider(kind, fields)?;
-    let (name, terminal_states) = (kind.name.to_owned(), terminal_states?);
+    let (name, active_states, terminal_states) = (kind.name.to_owned(), active_states?, terminal_states?);
+    let mut blocker_guard_states = states("blocker_guard_states", kind.blocker_guard_states);
+    let guards_any = blocker_guard_states.iter().any(|state| is_among(state, &active_states));
+    if !guards_any && fields.get("blocker_guard_states").is_none() {
+        blocker_guard_states.extend(active_states.first().cloned());
+    }
     Some(VettedTracker {
         access: TrackerAccess { kind: name, provider, secrets, states: Vec::new(), terminal_states },
-        active_states: active_states?,
-        blocker_guard_states: states("blocker_guard_states", kind.blocker_guard_states),
+        active_states,
+        blocker_guard_states,
+        states_are_labels: kind.states_are_labels,
         webhook_scheme: kind.webhook_scheme.to_owned(),
     })
 }
@@ -201,7 +207,14 @@ pub(in crate::load) fn complete(
             ));
         }
     }
-    withhold(*declared.first()?, &tracker.access.secrets, stations, context);
+    let at = *declared.first()?;
+    let states_are_labels = context.source.borrow().tracker.as_ref().is_some_and(|it| it.states_are_labels);
+    for label in tracker.gates.labels().iter().filter(|it| states_are_labels && is_among(it, &tracker.access.states)) {
+        let at = at.mapping().and_then(|fields| fields.get("required_labels")).unwrap_or(at);
+        let problem = format!("`{label}` is both a required label and a state, so a move would remove it");
+        at.report(Code::ConflictingKeys, problem, "require a label that is no state");
+    }
+    withhold(at, &tracker.access.secrets, stations, context);
     Some(())
 }
 
