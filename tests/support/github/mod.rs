@@ -1,7 +1,5 @@
 //! GitHub's REST API for the repository `acme/app`. Issues are built in, and [`GitHub::extend`] adds other routes.
 
-#![allow(dead_code, reason = "each scenario uses a part")]
-
 pub mod app;
 mod deliveries;
 pub mod git;

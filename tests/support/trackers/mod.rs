@@ -1,7 +1,5 @@
 //! Fake trackers behind one trait, so that one scenario can run on each. A ticket is known by its number, from 1.
 
-#![allow(dead_code, reason = "each scenario uses a part")]
-
 mod desk;
 mod graphql;
 pub mod jira;
@@ -15,7 +13,6 @@ use serde_json::Value;
 use super::github::GitHub;
 use super::{World, wait_for, wait_until};
 
-pub const KINDS: [&str; 3] = ["github", "linear", "jira"];
 /// What every fake has. GitHub's are labels, and `Done` also closes an issue.
 pub const STATES: [&str; 8] = ["Backlog", "Todo", "In Progress", "Review", "Rework", "Merging", "Needs Human", "Done"];
 
