@@ -20,6 +20,7 @@ mod showing;
 mod stamp;
 mod template;
 mod transfer;
+mod variables;
 mod variants;
 mod verdict;
 
@@ -39,11 +40,12 @@ use crate::slots::Hands;
 use crate::visit::{Product, Report, Setback, Verdict, Visit};
 use crate::workspace::Workspace;
 pub(crate) use ask::NO_SELECTION;
-pub(crate) use command::{MARKER, last_lines, mask};
+pub(crate) use command::{MARKER, last_lines};
 pub(crate) use receipt::Header;
 pub(crate) use results::UNFINISHED;
 pub(crate) use setup::hook_job;
 pub(crate) use stamp::Scrutiny;
+pub(crate) use variables::mask;
 
 /// What all attempts of one pass share.
 pub(crate) struct Workshop {

@@ -7,7 +7,8 @@ use conduit_sandbox::{Exit, Stdout};
 use serde_json::{Value, json};
 
 use super::bounds::Writes;
-use super::command::{Ran, mask, too_large};
+use super::command::{Ran, too_large};
+use super::variables::mask;
 use super::{Workshop, reading};
 use crate::slots::Hands;
 use crate::visit::{Setback, Visit};

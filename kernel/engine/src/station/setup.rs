@@ -10,7 +10,8 @@ use conduit_flow::{Cwd, Flow, Hook, Ticket, WorkspaceMode};
 use conduit_sandbox::Job;
 use conduit_store::{PassKey, Run, Tx};
 
-use super::command::{plain_job, ticket_variables};
+use super::command::plain_job;
+use super::variables::ticket_variables;
 use super::{MARKER, Workshop, git, leftovers};
 use crate::environment::Environment;
 use crate::error::{Result, failed_to};

@@ -5,8 +5,9 @@ use std::time::Duration;
 use super::{Context, variable_name};
 use crate::conversation::{HoldTimeout, OnTimeout};
 use crate::cursor::{Cursor, Fields};
+use crate::egress::{Address, Api, Egress, Endpoint, Purpose, Transport};
 use crate::forge::COMMENT_KIND;
-use crate::model::{Address, Api, Egress, Endpoint, Purpose, Station, Transport};
+use crate::model::Station;
 use crate::problem::Code;
 
 const KEYS: &[&str] = &["type", "target", "uses", "hold_timeout_seconds", "hold_timeout_minutes", "on_timeout"];

@@ -40,9 +40,10 @@ use std::path::{Path, PathBuf};
 
 use crate::binding::Binding;
 use crate::cursor::{Cursor, Fields, read_document};
+use crate::egress::{Address, Purpose};
 use crate::harness::HarnessKind;
 use crate::manifest::Manifest;
-use crate::model::{Address, Flow, HostPath, OnDepScrap, Purpose, Security, Station, WorkspaceMode};
+use crate::model::{Flow, HostPath, OnDepScrap, Security, Station, WorkspaceMode};
 use crate::names::RelPath;
 use crate::problem::{Code, Rejected};
 use crate::providers::{ModelSettings, Protocol};

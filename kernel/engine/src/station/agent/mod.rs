@@ -20,7 +20,7 @@ use conduit_flow::{Agent, Runner, Station, sha256_hex};
 use conduit_store::{Checkpoint, Millis};
 
 use super::bounds::{Bounds, Writes};
-use super::{Workshop, blocked, command, locate};
+use super::{Workshop, blocked, locate, mask};
 use crate::slots::Hands;
 use crate::visit::{Bill, News, Setback, Verdict, Visit};
 
@@ -87,7 +87,7 @@ impl Workshop {
 
 impl Shift<'_> {
     fn mask(&self, text: &str) -> String {
-        command::mask(&self.shop.environment, &self.agent.env, text)
+        mask(&self.shop.environment, &self.agent.env, text)
     }
 
     /// Masked, and short enough for the journal or a card's reason.
