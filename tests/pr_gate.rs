@@ -116,7 +116,7 @@ fn each_push_is_judged_afresh_and_only_the_approved_one_is_merged() {
     let overtaken = scene.push(&[("code.txt", "good\n")]);
     let old_ask = scene.slack.await_message(&format!("at {}?", &overtaken[..12]));
     let last = scene.push(&[("code.txt", "good too\n")]);
-    let ask = scene.slack.await_message(&format!("at {}?", &last[..12]));
+    let ask = scene.slack.await_message(&format!("into main at {}?", &last[..12]));
     scene.slack.click("UANN", "Approve", &old_ask);
     scene.slack.await_whisper("UANN", "");
     assert!(scene.forge.calls("PUT").is_empty());
@@ -176,4 +176,14 @@ fn the_sample_runs_without_github() {
     let listener = world.serve("dev flow.yaml --sample");
     listener.await_output("conduit/pr-gate: failure");
     listener.await_output("pass 1: complete");
+}
+
+#[test]
+fn the_review_is_shown_what_git_would_hide() {
+    let (scene, commit) = (Scene::new(None, None), "1".repeat(40));
+    let modules = "[submodule \"lib\"]\npath = lib\nurl = ../lib\nignore = all\n";
+    let files = [("run.sh", "backdoor\n# \0\n"), (".gitmodules", modules), ("lib", &format!("submodule {commit}"))];
+    let sha = scene.push(&files);
+    scene.await_verdict(&sha, "failure", "asks for changes.");
+    assert!(scene.model.calls()[0].prompt.contains(&format!("+Subproject commit {commit}")));
 }

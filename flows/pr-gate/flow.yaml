@@ -73,11 +73,12 @@ stations:
       kind: approval
       class: risk
       ask_template: |
-        Merge {{ event.pull_request.html_url }} at {{ event.pull_request.head.sha | slice: 0, 12 }}?
+        Merge {{ event.pull_request.html_url }} into {{ event.pull_request.base.ref }} at {{ event.pull_request.head.sha | slice: 0, 12 }}?
         {{ event.pull_request.title }}
 
         {{ report }}
 
+  # Name your other CI in `required_checks`, or a check that has yet to start is not waited for.
   - id: merge
     worker: { builtin: merge_pr, role: merging, method: squash, delete_branch: true }
 

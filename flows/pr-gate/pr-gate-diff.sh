@@ -3,12 +3,17 @@
 set -eu
 BYTES_MAX=300000
 
-# Or its own .gitattributes could declare a file binary, to hide it.
-echo '* !diff' > .git/info/attributes
-git diff --no-ext-diff --no-textconv origin/HEAD...HEAD > "$TMPDIR/diff"
+# Or a NUL byte, .gitattributes or .gitmodules could hide a part of it.
+change() {
+  git diff --text --ignore-submodules=none --no-ext-diff --no-textconv "$@" origin/HEAD...HEAD
+}
+
+# For the count of lines, which leaves out files that are declared binary.
+echo '* diff' > .git/info/attributes
+change --patch > "$TMPDIR/diff"
 if [ "$(wc -c < "$TMPDIR/diff")" -gt $BYTES_MAX ]; then
   echo "the change is larger than $BYTES_MAX bytes, so a person has to review it" >&2
   exit 1
 fi
-git diff --shortstat origin/HEAD...HEAD | grep . || echo "Nothing is changed."
+change --shortstat | grep . || echo "Nothing is changed."
 iconv -c -f UTF-8 -t UTF-8 "$TMPDIR/diff" | tr -d '\000'

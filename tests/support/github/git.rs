@@ -73,13 +73,17 @@ impl Repository {
     }
 
     /// As somebody else's push. A new branch starts from `main`. A text that starts with `#!` is executable, and one that
-    /// starts with `-> ` is a link.
+    /// starts with `-> ` is a link. `submodule SHA` is a submodule.
     pub fn commit(&self, branch: &str, files: &[(&str, &str)]) -> String {
         let parent = self.tip(branch).or(self.tip("main")).map(|sha| format!("from {sha}\n")).unwrap_or_default();
         let mut stream = format!(
             "commit refs/heads/{branch}\ncommitter Example <example@example.com> now\ndata 7\nChange\n{parent}"
         );
         for (path, text) in files {
+            if let Some(sha) = text.strip_prefix("submodule ") {
+                stream += &format!("M 160000 {sha} {path}\n");
+                continue;
+            }
             let file_mode = if text.starts_with("#!") { "755" } else { "644" };
             let (mode, text) = text.strip_prefix("-> ").map_or((file_mode, *text), |target| ("120000", target));
             stream += &format!("M {mode} inline {path}\ndata {}\n{text}\n", text.len());
