@@ -112,3 +112,41 @@ fn runs_share_a_mirror_which_outlives_a_killed_git_and_is_pruned() {
     world.conduit("prune").exits(0);
     assert!(mirrors().is_empty());
 }
+
+#[test]
+fn outputs_and_scratch_files_last_for_their_pass_only() {
+    let scene = Scene::new();
+    scene.pull_request(None);
+    let look = "mark $CONDUIT_PASS $(cat early.txt late.txt $TMPDIR/t $XDG_CACHE_HOME/c 2>/dev/null || :)";
+    let stations = [
+        sh("early", "echo early > early.txt", "outputs: [early.txt]"),
+        checkout(),
+        work(&format!("{look}; test $CONDUIT_PASS = 1 -o -e @out/go")),
+        sh("late", "echo late | tee late.txt $TMPDIR/t $XDG_CACHE_HOME/c", "outputs: [late.txt]"),
+    ];
+    scene.flow(&stations, "budgets: {per_card: {max_execution_attempts: 1}}");
+    scene.run_on(scene.forge.event(1, "opened"), "").exits(0);
+    scene.forge.repository.commit("feature", &[("more.txt", "")]);
+    scene.run_on(scene.forge.event(1, "synchronize"), "--append-pass").exits(1);
+    scene.world.release("go");
+    scene.world.conduit("retry --run r").exits(0);
+    assert_eq!(scene.world.marks(), ["1 early", "2 early", "2 early"]);
+}
+
+#[test]
+fn a_repository_that_a_hook_has_made_is_put_on_the_runs_branch_unless_it_has_changes() {
+    let commit = "git -c user.name=Example -c user.email=example@example.com commit -q --allow-empty -m Begin";
+    for (more, branch, files) in [
+        (":".to_owned(), "conduit/r", "README.md"),
+        (commit.to_owned(), "conduit/r", "README.md"),
+        (format!("{commit}; touch unsaved"), "main", "unsaved"),
+    ] {
+        let scene = Scene::new();
+        let station = "  - {id: checkout, worker: {builtin: checkout, writes_key: pr}, writes: [pr]}\n".to_owned();
+        let state = STATE.replace("handoff, merge", "checkout");
+        let rest = format!("{state}hooks: {{after_create: 'git init -q -b main .; {more}'}}");
+        scene.flow(&[station, work("mark $(git branch --show-current) $(ls)")], &rest);
+        scene.world.run().exits(0);
+        assert_eq!((scene.world.marks(), &scene.pr()["branch"]), (vec![format!("{branch} {files}")], &json!(branch)));
+    }
+}

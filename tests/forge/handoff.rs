@@ -254,3 +254,29 @@ fn another_runs_command_cannot_read_the_token_from_a_push_under_way() {
     let seen = read(&world.path("out/seen"));
     assert!(seen.contains("--force-with-lease") && !seen.contains("Basic ") && !seen.contains(TOKEN), "{seen}");
 }
+
+#[test]
+fn a_commit_whose_pull_request_has_ended_gets_no_second_one() {
+    let scene = Scene::new();
+    let merge = builtin("merge", "merge_pr", "delete_branch: true");
+    scene.flow(&[checkout(), work("test -e a || commit a a"), handoff(""), merge], "");
+    scene.world.run().exits(0);
+    scene.world.conduit("run flow.yaml --run-id r --append-pass").exits(0);
+    assert_eq!((scene.forge.pulls().len(), scene.forge.repository.tip(BRANCH)), (1, None));
+
+    let Scene { world, forge } = publishing("test -e a || commit a a", "");
+    world.run().exits(0);
+    forge.change(1, |pull| pull.is_closed = true);
+    world.conduit("run flow.yaml --run-id r --append-pass").exits(1).says("was closed");
+    assert_eq!(forge.pulls().len(), 1);
+}
+
+#[test]
+fn a_tracked_file_that_is_also_an_output_is_pushed_as_it_was() {
+    let scene = Scene::new();
+    let output = sh("notes", "echo new > README.md", "outputs: [README.md]");
+    let commit_all = |id| sh(id, &format!("touch {id}; git add -A; git commit -qm All"), "");
+    scene.flow(&[checkout(), commit_all("before"), output, commit_all("after"), handoff("")], "");
+    scene.world.run().exits(0);
+    assert_eq!(scene.forge.repository.git(&["diff", "--name-only", "main", BRANCH]), "after\nbefore");
+}

@@ -36,7 +36,7 @@ fn a_later_pass_merges_what_the_handoff_published_and_nothing_newer() {
 #[test]
 fn each_obstacle_is_named_and_no_merge_is_tried() {
     type Arrange = fn(&FakeForge);
-    let cases: [(&str, Arrange); 9] = [
+    let cases: [(&str, Arrange); 11] = [
         ("draft", |forge| forge.change(1, |pull| pull.is_draft = true)),
         ("closed", |forge| forge.change(1, |pull| pull.is_closed = true)),
         ("changes_requested", |forge| forge.change(1, |pull| pull.review = Some("CHANGES_REQUESTED"))),
@@ -54,6 +54,8 @@ fn each_obstacle_is_named_and_no_merge_is_tried() {
             let sha = forge.repository.tip("feature").unwrap();
             forge.ledger().statuses.push((sha, json!({"context": "ci", "state": "error"})));
         }),
+        ("checks_failed", |forge| forge.ledger().check_suites = vec![Some("action_required")]),
+        ("checks_failed", |forge| forge.ledger().check_suites = vec![None, Some("startup_failure")]),
         ("checks_pending", |forge| forge.ledger().check_runs = vec![("test", None)]),
     ];
     for (outcome, arrange) in cases {
@@ -112,4 +114,35 @@ fn waiting_for_a_check_parks_the_run() {
 fn nothing_is_merged_that_the_run_has_not_verified() {
     let (scene, _) = merging("");
     scene.world.run().exits(1).says("not_verified");
+}
+
+#[test]
+fn its_own_pending_status_and_an_idle_app_are_not_waited_for_but_a_check_run_of_that_name_counts() {
+    for (conclusion, outcome, code) in [("success", "merged", 0), ("failure", "checks_failed", 1)] {
+        let (scene, event) = merging("");
+        let pending = builtin("pending", "commit_status", "status: pending, context: gate");
+        scene.flow(&[pending, builtin("merge", "merge_pr", "wait_minutes: 0")], "");
+        scene.forge.ledger().check_runs = vec![("gate", Some(conclusion))];
+        scene.forge.ledger().check_suites = vec![None];
+        scene.run_on(event, "").exits(code);
+        assert_eq!(scene.pr()["outcome"], outcome);
+    }
+}
+
+#[test]
+fn a_pull_request_into_another_base_is_never_merged() {
+    for has_right_one in [false, true] {
+        let scene = Scene::new();
+        let Scene { world, forge } = &scene;
+        let production = forge.repository.commit("production", &[]);
+        forge.change(forge.open("conduit/r", None), |pull| pull.base = "production".to_owned());
+        if has_right_one {
+            forge.open("conduit/r", None);
+        }
+        let (handoff, merge) = (builtin("handoff", "publish_handoff", ""), builtin("merge", "merge_pr", ""));
+        scene.flow(&[checkout(), work("commit a a"), handoff, merge], "");
+        world.run().exits((!has_right_one).into());
+        assert_eq!(scene.pr()["outcome"], if has_right_one { "merged" } else { "base_changed" });
+        assert_eq!(forge.repository.tip("production"), Some(production));
+    }
 }

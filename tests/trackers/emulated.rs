@@ -134,11 +134,14 @@ fn githubs_pull_requests() {
     let environment = Environment([(secret.clone(), "token".to_owned())].into());
     let access = ForgeAccess { kind, api_url, git_url: None, app_id: None, secret };
     let mut forge = (FORGES.open)(&access, "acme/app", &environment).unwrap();
-    assert!(forge.find_pull(branch).unwrap().is_none());
+    assert!(forge.find_pull(branch, "main").unwrap().is_none());
     let [branch, base, title, body] = [branch, "main", "Fix it", "Why"].map(str::to_owned);
     let number =
         forge.open_pull(&NewPull { branch: branch.clone(), base, title, body, is_draft: false }).unwrap().number;
-    assert_eq!(forge.find_pull(&branch).unwrap().map(|it| (it.number, it.head_sha)), Some((number, sha.to_owned())));
+    assert_eq!(
+        forge.find_pull(&branch, "main").unwrap().map(|it| (it.number, it.head_sha)),
+        Some((number, sha.to_owned()))
+    );
     forge.label(number, &["conduit".to_owned()]).unwrap();
     let comment = forge.comment(number, "Checking", "marker").unwrap();
     assert!(forge.edit_comment(&comment, "Checked", "marker").unwrap());

@@ -3,7 +3,7 @@
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use conduit_engine::Environment;
-use conduit_engine::forge::{Forge, ForgeFault, Merging, NewPull, Pull, Remote, Review};
+use conduit_engine::forge::{Check, Forge, ForgeFault, Merging, NewPull, Pull, Remote, Review};
 use conduit_flow::{CommitState, ForgeAccess, MergeMethod};
 use reqwest::Method;
 use secrecy::ExposeSecret;
@@ -118,14 +118,15 @@ impl Forge for Pulls {
     }
 
     /// A filter that GitHub does not understand is dropped without a word, so what comes back is checked.
-    fn find_pull(&mut self, branch: &str) -> Result<Option<Pull>, ForgeFault> {
+    fn find_pull(&mut self, branch: &str, base: &str) -> Result<Option<Pull>, ForgeFault> {
         let repo = self.api.repo().clone();
         let query = [("head", &*format!("{}:{branch}", repo.owner)), ("state", "open")];
         let is_ours = |Side { r#ref, repo: source, .. }: &Side| {
             r#ref == branch && source.as_ref().is_some_and(|it| it.full_name.eq_ignore_ascii_case(&repo.to_string()))
         };
         let rows: Vec<PullRow> = self.api.list(&["pulls"], &query).map_err(fault)?;
-        Ok(rows.into_iter().filter(|row| is_ours(&row.head)).min_by_key(|row| row.number).map(Pull::from))
+        let ours = rows.into_iter().filter(|row| is_ours(&row.head));
+        Ok(ours.min_by_key(|row| (row.base.r#ref != base, row.number)).map(Pull::from))
     }
 
     fn open_pull(&mut self, NewPull { branch, base, title, body, is_draft }: &NewPull) -> Result<Pull, ForgeFault> {
@@ -153,7 +154,7 @@ impl Forge for Pulls {
     }
 
     /// The combined `state` is not read, since it is `pending` where there is no status at all.
-    fn checks(&mut self, sha: &str) -> Result<Vec<(String, CommitState)>, ForgeFault> {
+    fn checks(&mut self, sha: &str) -> Result<Vec<Check>, ForgeFault> {
         let name = |value: &Value| value.as_str().unwrap_or_default().to_owned();
         let run = |row: Value| {
             let state = match row["conclusion"].as_str() {
@@ -161,12 +162,24 @@ impl Forge for Pulls {
                 Some("success" | "neutral" | "skipped") => CommitState::Success,
                 _ => CommitState::Failure,
             };
-            (name(&row["name"]), state)
+            Check { name: name(&row["name"]), state, is_status: false }
         };
-        let status =
-            |row: Value| (name(&row["context"]), CommitState::deserialize(&row["state"]).unwrap_or(CommitState::Error));
+        let status = |row: Value| {
+            let state = CommitState::deserialize(&row["state"]).unwrap_or(CommitState::Error);
+            Check { name: name(&row["context"]), state, is_status: true }
+        };
+        // A workflow that could not start has no check run. `queued` says nothing: an app that never runs stays so.
+        let unstarted = |row: Value| {
+            let why = row["conclusion"].as_str().filter(|it| ["action_required", "startup_failure"].contains(it))?;
+            let name = format!("{} ({why})", name(&row["app"]["name"]));
+            Some(Check { name, state: CommitState::Failure, is_status: false })
+        };
+        let suites = self.rows(&["commits", sha, "check-suites"], "check_suites")?.into_iter().filter_map(unstarted);
         let runs = self.rows(&["commits", sha, "check-runs"], "check_runs")?.into_iter().map(run);
-        Ok(runs.chain(self.rows(&["commits", sha, "status"], "statuses")?.into_iter().map(status)).collect())
+        Ok(runs
+            .chain(suites)
+            .chain(self.rows(&["commits", sha, "status"], "statuses")?.into_iter().map(status))
+            .collect())
     }
 
     fn merge(&mut self, number: u64, sha: &str, method: MergeMethod) -> Result<Merging, ForgeFault> {

@@ -26,8 +26,8 @@ pub struct Forges {
 pub trait Forge: Send {
     fn remote(&mut self) -> Result<Remote, ForgeFault>;
 
-    /// The open one from this branch of the repository itself.
-    fn find_pull(&mut self, branch: &str) -> Result<Option<Pull>, ForgeFault>;
+    /// The open one from this branch of the repository itself. Of several, the one into `base`.
+    fn find_pull(&mut self, branch: &str, base: &str) -> Result<Option<Pull>, ForgeFault>;
 
     fn open_pull(&mut self, new: &NewPull) -> Result<Pull, ForgeFault>;
 
@@ -39,7 +39,7 @@ pub trait Forge: Send {
     fn review(&mut self, number: u64) -> Result<Option<Review>, ForgeFault>;
 
     /// The latest of each name, from every system that reports any.
-    fn checks(&mut self, sha: &str) -> Result<Vec<(String, CommitState)>, ForgeFault>;
+    fn checks(&mut self, sha: &str) -> Result<Vec<Check>, ForgeFault>;
 
     /// Only if `sha` is still its head.
     fn merge(&mut self, number: u64, sha: &str, method: MergeMethod) -> Result<Merging, ForgeFault>;
@@ -96,6 +96,13 @@ pub enum Review {
     Approved,
     ChangesRequested,
     Required,
+}
+
+pub struct Check {
+    pub name: String,
+    pub state: CommitState,
+    /// Of the kind that [`Forge::set_status`] sets. Another kind may have the same name.
+    pub is_status: bool,
 }
 
 pub enum Merging {

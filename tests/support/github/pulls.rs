@@ -35,6 +35,8 @@ pub struct Ledger {
     pub statuses: Vec<(String, Value)>,
     /// The name and the conclusion of each, which every commit has. `None` is in progress.
     pub check_runs: Vec<(&'static str, Option<&'static str>)>,
+    /// The conclusion of each suite that has no check run. `None` is queued.
+    pub check_suites: Vec<Option<&'static str>>,
     /// Somebody pushes to the branch just before the next merge is tried.
     pub races_merge: bool,
 }
@@ -172,6 +174,10 @@ impl FakeForge {
             ("GET", ["commits", _, "check-runs"]) => {
                 let row = |(name, conclusion): &(&str, Option<&str>)| json!({"name": name, "status": conclusion.map_or("in_progress", |_| "completed"), "conclusion": conclusion});
                 wrapped(call, desk, "check_runs", self.ledger().check_runs.iter().map(row).collect())
+            }
+            ("GET", ["commits", _, "check-suites"]) => {
+                let row = |conclusion: &Option<&str>| json!({"app": {"name": "CI"}, "status": conclusion.map_or("queued", |_| "completed"), "conclusion": conclusion});
+                wrapped(call, desk, "check_suites", self.ledger().check_suites.iter().map(row).collect())
             }
             ("GET", ["commits", sha, "status"]) => {
                 let mut latest: Vec<Value> = Vec::new();

@@ -82,6 +82,10 @@ impl Workshop {
             .map_err(failed_to("prepare", &self.site.workspace))?;
 
         fs::write(inbox.join("input"), input.unwrap_or_default()).map_err(failed_to("write to", &inbox))?;
+        // The dealings take the pass's number before its first station, so a resume keeps what the pass has made.
+        if self.flow.checks_out() && pass.number > 1 && tx.dealings(&self.run.id)?.pass != pass.number {
+            self.forget_last_commit().map_err(failed_to("clear", self.site.dir.path()))?;
+        }
         let mut events =
             BufWriter::new(File::create(inbox.join("events.jsonl")).map_err(failed_to("write to", &inbox))?);
         write_events(tx, pass, &mut events, |error| failed_to("write to", &inbox)(error))?;

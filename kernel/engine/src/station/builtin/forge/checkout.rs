@@ -1,19 +1,33 @@
 //! `checkout`: the event's exact commit, or else a branch of the run's own.
 
-use std::fs;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use conduit_flow::{Checkout, Forks, Purpose, Values, WorkspaceMode, is_branch_name};
-use conduit_store::Head;
+use conduit_store::{Head, remove_tree};
 use serde_json::json;
 
 use super::inside::tracking;
-use super::mirror::{Mirror, kept_ref};
+use super::mirror::{Mirror, Said, kept_ref};
 use super::{Halt, Task, short, written};
 use crate::station::commit::IDENTITY;
 use crate::station::{Workshop, blocked};
 use crate::visit::{Setback, Visit};
 
+const PATHS_AT_ONCE: usize = 200;
+
 impl Workshop {
+    /// Removes what an earlier commit's code could have written and a checkout leaves alone.
+    pub(in crate::station) fn forget_last_commit(&self) -> io::Result<()> {
+        if self.site.mode == WorkspaceMode::InPlace || self.event_head().is_none() {
+            return Ok(());
+        }
+        let outputs = self.flow.stations.iter().flat_map(|station| &station.outputs);
+        outputs.filter(|it| !it.in_card_dir).try_for_each(|it| self.space.discard(it.path.as_path()))?;
+        let scratch = [self.site.dir.tmp(), self.site.dir.cache()];
+        scratch.iter().try_for_each(|dir| remove_tree(dir).and_then(|()| fs::create_dir(dir)))
+    }
+
     /// What to ask before the event's commit is checked out. `None` if it needs no approval.
     pub(in crate::station) fn fork_question(&self, visit: &Visit) -> Result<Option<String>, Setback> {
         let event = visit.dealings.as_ref().and_then(|dealings| dealings.event.as_ref());
@@ -77,8 +91,11 @@ impl Task<'_> {
         commits.extend(tips.branch_tip.as_deref().filter(|_| branch != tips.base).map(|tip| (branch.as_str(), tip)));
         self.fetch(&mirror, &commits)?;
         let (names, (newest, tip)) = (Vec::from_iter(commits.iter().map(|it| it.0)), commits[commits.len() - 1]);
-        if self.has_repository() {
+        if self.has_repository() && self.inside(&["rev-list", "--max-count=1", "--all"])? != Ok(String::new()) {
             let mut said = self.hand_in(&mirror, &names)?;
+            if said.is_ok() {
+                said = self.switch_to(&branch, tip, &tips.base)?;
+            }
             if said.is_ok() && newest == branch && self.current_branch()?.as_ref() == Some(&branch) {
                 said = self.inside(&["merge", "--quiet", "--ff-only", tip])?;
             }
@@ -86,8 +103,26 @@ impl Task<'_> {
         } else {
             self.fill_workspace(&mirror, &names, newest, Some(&branch), tip)?;
         }
-        let sha = self.current_commit()?.unwrap_or_default();
-        Ok(Head { repo: repo.to_owned(), sha, branch: Some(branch), base: Some(tips.base.clone()), ..Head::default() })
+        let (sha, branch) = (self.current_commit()?.unwrap_or_default(), self.current_branch()?);
+        Ok(Head { repo: repo.to_owned(), sha, branch, base: Some(tips.base.clone()), ..Head::default() })
+    }
+
+    /// For a repository that a hook has made. Work that has moved on from `branch` to another of its own stays there.
+    fn switch_to(&mut self, branch: &str, tip: &str, base: &str) -> Result<Said, Halt> {
+        let current = self.current_branch()?;
+        let exists = self.inside(&["rev-parse", "--verify", "--quiet", &format!("refs/heads/{branch}")])?.is_ok();
+        if exists && !current.is_some_and(|name| name != branch && (name == base || self.settings.protects(&name))) {
+            return Ok(Ok(String::new()));
+        }
+        if !self.uncommitted()?.is_empty() {
+            return Ok(Err(format!("the workspace has uncommitted changes, so it is not switched to {branch}")));
+        }
+        let base = format!("refs/remotes/origin/{base}");
+        if let Err(why) = self.inside(&["symbolic-ref", "refs/remotes/origin/HEAD", &base])? {
+            return Ok(Err(why));
+        }
+        let target = if exists { vec![branch] } else { vec!["--create", branch, tip] };
+        Ok(self.inside(&[&["switch", "--quiet"], &target[..]].concat())?)
     }
 
     /// So that a rehearsal can go on without the forge.
@@ -141,6 +176,7 @@ impl Task<'_> {
             self.run(self.clean_job(mirror, &clone, &args))?.map_err(Setback::Failed)?;
         }
         let own = self.own_paths();
+        self.keep_as_committed(mirror, &clone, &own)?;
         let escaped = |c: char| if "\\*?[ ".contains(c) { format!("\\{c}") } else { c.to_string() };
         let lines =
             own.iter().map(|path| format!("/{}\n", String::from_iter(path.to_string_lossy().chars().map(escaped))));
@@ -149,6 +185,24 @@ impl Task<'_> {
             fs::create_dir_all(&info).and_then(|()| fs::write(info.join("exclude"), String::from_iter(lines)));
         let filled = excluded.and_then(|()| self.shop.space.replace_with(&clone, &own));
         filled.map_err(blocked("check out into", &self.shop.site.workspace))
+    }
+
+    /// Tracked files that make way for the flow's `own` would otherwise look deleted, and be committed so.
+    fn keep_as_committed(&mut self, mirror: &Mirror, clone: &Path, own: &[PathBuf]) -> Result<(), Setback> {
+        let is_leaf = |path: &&Path| clone.join(path).symlink_metadata().is_ok_and(|found| !found.is_dir());
+        let in_the_way = own.iter().flat_map(|path| path.ancestors().skip(1).filter(is_leaf).chain([path.as_path()]));
+        let paths = Vec::from_iter(in_the_way.map(Path::to_string_lossy));
+        if paths.is_empty() {
+            return Ok(());
+        }
+        let mut list = vec!["--literal-pathspecs", "ls-files", "-z", "--"];
+        list.extend(paths.iter().map(|path| &**path));
+        let tracked = self.run(self.clean_job(mirror, clone, &list))?.map_err(Setback::Failed)?;
+        for some in Vec::from_iter(tracked.split_terminator('\0')).chunks(PATHS_AT_ONCE) {
+            let args = [&["update-index", "--skip-worktree", "--"], some].concat();
+            self.run(self.clean_job(mirror, clone, &args))?.map_err(Setback::Failed)?;
+        }
+        Ok(())
     }
 
     /// What an agent's `git commit` would fail without.

@@ -44,8 +44,17 @@ impl Task<'_> {
             self.note("rehearsed", format!("{} would be pushed to {branch} of {repo}", short(&sha)));
             return Ok(json!({"outcome": "rehearsed", "branch": branch, "head_sha": sha, "proof_recorded": false}));
         }
+        if let Some(Pull { number, url, .. }) = self.merged_already(&branch, &sha)? {
+            self.note("published", format!("{url} has been merged already"));
+            return Ok(json!({
+                "outcome": "merged", "number": number, "url": url, "branch": branch, "head_sha": sha, "merged": true,
+                "labels_failed": false, "proof_recorded": self.visit.ticket().is_some(),
+            }));
+        }
         let mirror = self.mirror(repo)?;
-        let base = self.push(&mirror, &branch, &sha)?;
+        let usual_base = self.push(&mirror, &branch, &sha)?;
+        let event = self.event()?.filter(|head| head.fork.is_none() && head.branch.as_ref() == Some(&branch));
+        let base = event.and_then(|head| head.base.clone()).unwrap_or(usual_base);
         let subject = self.in_mirror(&mirror, &["log", "-1", "--format=%s", &sha])?.ok().filter(|it| !it.is_empty());
         drop(mirror);
         let ticket = self.visit.ticket();
@@ -54,11 +63,11 @@ impl Task<'_> {
         let body = body.or(ticket.and_then(|it| it.url.clone())).unwrap_or_default();
         let [title, body] =
             [(title, TITLE_CHARS_MAX), (body, BODY_CHARS_MAX)].map(|(text, max)| text.chars().take(max).collect());
-        let (pull, is_new) =
-            self.pull_request(repo, NewPull { branch: branch.clone(), base, title, body, is_draft: rule.draft })?;
+        let new = NewPull { branch: branch.clone(), base: base.clone(), title, body, is_draft: rule.draft };
+        let (pull, is_new) = self.pull_request(repo, new)?;
         let labels_failed = is_new && !self.label(repo, pull.number, &rule.labels)?;
 
-        let Pull { number, url, base, .. } = pull;
+        let Pull { number, url, .. } = pull;
         let text = format!("Handed off: {url}\n\nBranch {branch}, commit {sha}.");
         self.hands.tell(self.visit, News::Comment(format!("handoff/{number}/{sha}"), text));
         self.note("published", format!("{url} at {}", short(&sha)));
@@ -99,6 +108,24 @@ impl Task<'_> {
             );
         }
         Ok((branch, sha))
+    }
+
+    /// The run's pull request for this very commit, if it has been merged. After a squash, git cannot tell.
+    fn merged_already(&mut self, branch: &str, sha: &str) -> Result<Option<Pull>, Halt> {
+        let dealings = self.dealings;
+        let known = dealings.verified.as_ref().filter(|it| it.sha == sha && it.branch.as_deref() == Some(branch));
+        let Some(Head { repo, number: Some(number), fork: None, .. }) = known else { return Ok(None) };
+        let (number, branch) = (*number, branch.to_owned());
+        let ended = self.ask(repo, move |forge| {
+            let pull = forge.pull(number)?;
+            Ok((!pull.is_open && forge.find_pull(&branch, &pull.base)?.is_none()).then_some(pull))
+        })?;
+        match ended {
+            Some(Pull { is_merged: false, url, .. }) => {
+                refused("closed", format!("{url} was closed with this commit; reopen it, or commit something new"))
+            }
+            merged => Ok(merged),
+        }
     }
 
     /// Returns the base.
@@ -142,13 +169,15 @@ impl Task<'_> {
 
     /// And whether it is this run's doing, and so has yet to be labelled.
     fn pull_request(&mut self, repo: &str, new: NewPull) -> Result<(Pull, bool), Halt> {
-        let branch = new.branch.clone();
-        if let Some(pull) = self.ask(repo, move |forge| forge.find_pull(&branch))? {
+        let (branch, base) = (new.branch.clone(), new.base.clone());
+        if let Some(pull) = self.ask(repo, move |forge| forge.find_pull(&branch, &base))? {
             return Ok((pull, self.dealings.is_opening));
         }
         self.record(|dealings| dealings.is_opening = true)?;
         let pull = self.ask(repo, move |forge| match forge.open_pull(&new) {
-            Err(fault @ (ForgeFault::Refused(_) | ForgeFault::Unsure(_))) => forge.find_pull(&new.branch)?.ok_or(fault),
+            Err(fault @ (ForgeFault::Refused(_) | ForgeFault::Unsure(_))) => {
+                forge.find_pull(&new.branch, &new.base)?.ok_or(fault)
+            }
             opened => opened,
         })?;
         Ok((pull, true))

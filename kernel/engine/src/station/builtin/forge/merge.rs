@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::{Halt, Task, short, written};
 use crate::dealing::Deed;
-use crate::forge::{Merging, Pull, Review};
+use crate::forge::{Check, Merging, Pull, Review};
 use crate::visit::Setback;
 
 /// For what the forge settles by itself within moments, however short `wait_minutes` is.
@@ -99,15 +99,17 @@ impl<'a> Task<'a> {
         // The run's own verdicts may still be in the outbox, and it must not wait for one that it has yet to give.
         let is_events = self.dealings.event.as_ref().is_some_and(|event| event.sha == head.sha);
         for (context, own) in self.dealings.statuses.iter().filter(|_| is_events) {
-            let has_landed = checks.iter().any(|(name, state)| name == context && state == own);
-            checks.retain(|(name, _)| name != context);
+            let is_own = |check: &Check| check.is_status && check.name == *context;
+            let has_landed = checks.iter().any(|check| is_own(check) && check.state == *own);
+            checks.retain(|check| !is_own(check));
             let state = match own {
                 CommitState::Pending => CommitState::Success,
                 CommitState::Success if !has_landed => CommitState::Pending,
                 state => *state,
             };
-            checks.push((context.clone(), state));
+            checks.push(Check { name: context.clone(), state, is_status: true });
         }
+        let mut checks = Vec::from_iter(checks.into_iter().map(|check| (check.name, check.state)));
         let missing = rule.required_checks.iter().filter(|wanted| !checks.iter().any(|(name, _)| name == *wanted));
         checks.extend(Vec::from_iter(missing.map(|name| (name.clone(), CommitState::Pending))));
         let named = |states: &[CommitState]| {
@@ -132,7 +134,7 @@ impl<'a> Task<'a> {
             }
             () if pull.head_sha != head.sha => head_moved(head),
             () if head.base.as_ref().is_some_and(|base| *base != pull.base) => {
-                lasting("base_changed", format!("it has been pointed at {}", pull.base))
+                lasting("base_changed", format!("it goes to {}, which is not the base that the run expects", pull.base))
             }
             () if pull.is_draft => lasting("draft", "it is a draft"),
             () if pull.is_mergeable == Some(false) => lasting("conflict", format!("it conflicts with {}", pull.base)),
