@@ -148,8 +148,7 @@ fn survives_a_kill_at_every_node(kind: &str) {
     tracker.await_state(*ticket, "done");
     wait_until("the workspace to be removed", || !workspace.exists());
 
-    let first =
-        "checkout check_plan plan post_plan implement checks review implement checks review record_validation handoff";
+    let first = "checkout has_checks check_plan plan post_plan implement checks review implement checks review record_validation handoff";
     assert_eq!(scene.walk(), format!("{first} __end__ checkout merge_pr __end__"));
     let killed = killed.lock().unwrap().clone();
     for node in first.split(' ').chain(["merge_pr"]) {
@@ -199,6 +198,15 @@ fn the_sample_is_built_and_nothing_is_pushed_or_written_on_a_ticket() {
 }
 
 #[test]
+fn the_sample_without_a_token_stops_before_any_agent() {
+    let world = played(&[], "", AGENTS);
+    world.conduit("init --from ticket-to-pr").exits(0);
+    let listener = world.serve("dev ticket-to-pr --sample");
+    listener.await_output("The checkout has no scripts/check.sh");
+    assert!(!listener.output().contains("check_plan"), "{}", listener.output());
+}
+
+#[test]
 fn a_conflict_is_resolved_and_goes_back_for_review_in_the_same_pull_request() {
     let scene = Scene::new("github", "true");
     let Scene { tracker, forge, ticket, .. } = &scene;
@@ -230,7 +238,7 @@ fn checks_that_stay_red_go_to_a_person_and_the_next_pass_reads_the_plan_from_the
         tracker.set_state(*ticket, "rework");
         tracker.await_comments(*ticket, 3);
         let walk = scene.walk();
-        assert!(walk.contains("record_validation __end__ checkout check_plan implement checks"), "{walk}");
+        assert!(walk.contains("record_validation __end__ checkout has_checks check_plan implement checks"), "{walk}");
         assert!(forge.pulls().is_empty());
     }
 }

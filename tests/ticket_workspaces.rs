@@ -105,12 +105,17 @@ fn what_was_there_before_is_never_deleted() {
     world.write_flow("other.yaml", &[sh("work", "rm old", "")], &hooks("../spaces", &[], ""));
     world.conduit("run other.yaml --run-id top --home ../other-home").exits(1).says("belongs to flow flow");
     assert!(world.path("spaces/top/repo/old").exists());
+
+    ["spaces/marked/.git/HEAD", "spaces/marked/.conductor-owner"].iter().for_each(|path| plant(&world, path));
+    world.conduit("run flow.yaml --run-id marked").exits(1).says("which Conduit cannot read");
+    assert!(world.path("spaces/marked/.git/HEAD").exists());
 }
 
 #[test]
-fn nothing_writes_the_markers_or_another_workspace() {
+fn nothing_writes_the_markers_or_reaches_another_workspace() {
     let attempt = "for path in ../.conductor-owner ../x ../../other/repo/file ../../new; do \
-                   if (echo x > $path) 2>/dev/null; then mark wrote $path; fi; done; mark tried";
+                   if (echo x > $path) 2>/dev/null; then mark wrote $path; fi; done; \
+                   if cat ../../other/repo/file; then mark read; fi; git init -q && git status && mark tried";
     let world = hooked(attempt, &[("after_create", attempt)], "");
     plant(&world, "spaces/other/repo/file");
     world.run().exits(0);
@@ -124,7 +129,7 @@ fn nothing_writes_the_markers_or_another_workspace() {
     }
     let given_secret = hooks("../spaces", &[], "env: [HOOK_SECRET]") + &hook("");
     world.write_flow("flow.yaml", &[sh("work", "true", "")], &given_secret);
-    world.conduit("run flow.yaml").says("`hooks.env` names HOOK_SECRET");
+    world.conduit("validate flow.yaml").exits(2).says("flow.yaml:").says("`hooks.env` names HOOK_SECRET");
     world.write_flow(
         "flow.yaml",
         &[sh("work", "true", "")],

@@ -51,7 +51,7 @@ fn a_file_in_all_of_conductors_vocabulary_loads() {
     let said = world.conduit("validate IST.md").exits(0).says("flow IST is valid").stderr;
     let warned: Vec<&str> = said.lines().map(|line| line.split('`').nth(1).unwrap()).collect();
     assert_eq!(warned, ["gemini", "builder"], "{said}");
-    world.conduit("explain IST.md").exits(0).says("1 attempts").says("state.has_plan").says("$200");
+    world.conduit("explain IST.md").exits(0).says("1 attempt a").says("state.has_plan").says("$200");
 }
 
 #[test]
@@ -400,14 +400,75 @@ fn the_sweep_removes_only_what_the_flow_owns_and_retention_loses_none() {
     let stray = world.path("w/stray");
     fs::create_dir(&stray).unwrap();
     let never_seen = tracker.add("t", "done", &[]);
-    fs::write(
-        stray.join(".conductor-owner"),
-        json!({"flow": "W", "run": "gone", "ticket": tracker.id(never_seen)}).to_string(),
-    )
-    .unwrap();
+    let scope = serde_json::from_str::<Value>(&read(&owners[0])).unwrap()["scope"].clone();
+    let marker = |scope: Value| json!({"flow": "W", "scope": scope, "run": "gone", "ticket": tracker.id(never_seen)});
+    fs::write(stray.join(".conductor-owner"), marker(scope).to_string()).unwrap();
+    let namesake = world.path("w/namesake");
+    fs::create_dir(&namesake).unwrap();
+    fs::write(namesake.join(".conductor-owner"), marker("github other/repo".into()).to_string()).unwrap();
     [closed, theirs].into_iter().for_each(|number| tracker.close(number));
     let _listener = world.serve("listen --manifest flows.yaml");
     wait_until("the sweep", || !owners[0].exists() && !stray.exists());
     tracker.await_lists(2);
-    assert!(owners[1].exists() && owners[2].exists() && world.path("w/stranger").exists());
+    assert!(owners[1].exists() && owners[2].exists() && world.path("w/stranger").exists() && namesake.exists());
+}
+
+#[test]
+fn a_directory_is_refused_to_another_repositorys_ticket_and_to_another_id() {
+    let (world, tracker, keys) = tracked("mark worked; answer done");
+    (0..2).for_each(|_| _ = tracker.add("t", "todo", &[]));
+    let run = |id: &str, home: &str| {
+        world.write("t.json", &json!({"issue": {"id": id, "identifier": "GH-1", "state": "todo"}}).to_string());
+        world.conduit(&format!("run W.md --input t.json --run-id r{id} --home ../{home}"))
+    };
+    let top = format!("{AGENTS}tracker: {{{keys}}}\nworkspace: {{root: ../w}}\nagent: {{max_turns: 1}}\n");
+    world.write("W.md", &format!("---\n{top}---\nGo."));
+    run("1", "first").exits(0);
+    run("2", "first").exits(1).says("for the ticket with id 1");
+    let marker = world.path("w/GH-1/.conductor-owner");
+    fs::write(&marker, read(&marker).replace("github ", "github elsewhere")).unwrap();
+    run("1", "second").exits(1).says("belongs to flow W (github elsewhere");
+    assert_eq!(world.marks(), ["worked"]);
+}
+
+#[test]
+fn a_process_budget_that_a_reload_adds_counts_what_was_spent_before() {
+    let (world, tracker) = served("cost_budget: {enabled: false, per_process_usd: 0.01}", "mark worked; answer done");
+    let listener = world.serve("listen --manifest flows.yaml");
+    tracker.add("one", "todo", &[]);
+    world.await_marks(1);
+    world.await_all_complete();
+    world.write("W.md", &read(&world.path("project/W.md")).replace("enabled: false", "enabled: true"));
+    listener.await_output("flow W was reloaded");
+    tracker.add("two", "todo", &[]);
+    tracker.await_lists(4);
+    world.conduit("tickets").says("per_process_usd");
+    assert_eq!(world.marks(), ["worked"]);
+}
+
+#[test]
+fn explain_shows_turns_gates_and_the_silence_that_an_agent_is_allowed() {
+    let (world, _tracker, keys) = tracked("");
+    world.write("W.md", &format!("---\ntracker: {{{keys}, labels: [go], assignee: ann}}\n---\nGo."));
+    let explained = world.conduit("explain W.md").exits(0).says("3600s, 300s of silence").says("20 at most");
+    explained.says("labelled     go").says("assigned to  ann");
+    world.write("W/a.md", "");
+    for (keys, limits) in [("", "3600s, 300s of silence"), (", stall_timeout_ms: 0", "3600s\n")] {
+        let agents = format!("agents: {{p: {{provider: claude{keys}}}}}\n");
+        world.write("W.md", &graph(&agents, &["name: a"], &["from: a, to: __end__"], "Go."));
+        world.conduit("explain W.md").exits(0).says(&format!("limits       {limits}"));
+    }
+}
+
+#[test]
+fn a_prompt_may_print_only_fields_that_exist() {
+    let world = World::new();
+    world.write("W/a.md", "");
+    let write = |body: &str| world.write("W.md", &graph(AGENTS, &["name: a"], &["from: a, to: __end__"], body));
+    for path in ["issue.titel", "state.okay", "tracker.stat"] {
+        write(&format!("{{{{ issue.title | append: {path} }}}}"));
+        assert_are(&problems(&world, "W.md"), &[&format!("prints `{path}`…there is no")]);
+    }
+    write("{{ issue.labels.size }} {{ issue.subtasks.first.id }} {% assign state = issue %}{{ state.title }}");
+    world.conduit("validate W.md").exits(0);
 }

@@ -89,3 +89,24 @@ fn a_ticket_that_was_gone_for_a_while_comes_back_as_it_stood_and_a_reopened_one_
     board.hub.set_state(1, "todo");
     assert_eq!(board.await_marks(3)[2], "1 todo");
 }
+
+#[test]
+fn the_sweep_goes_past_a_ticket_that_cannot_be_fetched() {
+    let board = Board::new(&[sh("work", MARK, "")], BRISK, "workspace: {root: ../w}\n");
+    let (_, listener) = (board.todo(), board.listen());
+    board.await_standing(1, "unchanged");
+    drop(listener);
+    let mut owner: Value = serde_json::from_str(&read(&board.path("w/GH-1/.conductor-owner"))).unwrap();
+    let [unreadable, ended] = [(); 2].map(|()| {
+        let number = board.hub.add("t", "done", &[]);
+        let dir = board.path(&format!("w/GH-{number}"));
+        (owner["run"], owner["ticket"]) = ("gone".into(), number.to_string().into());
+        std::fs::create_dir(&dir).unwrap();
+        std::fs::write(dir.join(".conductor-owner"), owner.to_string()).unwrap();
+        dir
+    });
+    board.hub.extend(|call, _| call.is("GET /issues/2$").then(|| trackers::Reply::saying(500, "Server Error")));
+    let _listener = board.listen();
+    wait_until("the sweep", || !ended.exists());
+    assert!(unreadable.exists());
+}

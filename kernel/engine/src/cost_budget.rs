@@ -46,7 +46,8 @@ impl Pass {
             let record = self.board.record_mut(card, station);
             record.spent = record.spent + cost;
         }
-        if self.flow.cost_budget.process.is_none() || !self.run.managed {
+        // Counted without a limit too, since a reload may bring one.
+        if !self.run.managed || cost == Usd::default() {
             return Ok(());
         }
         let (was_stopped, mut all) = (stops_dispatch(tx, &self.run.flow, &self.flow)?.is_some(), process_spend(tx)?);

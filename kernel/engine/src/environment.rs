@@ -94,10 +94,7 @@ impl Environment {
 
 /// The names of the secrets that Conduit itself uses for a flow.
 pub fn own_secrets(flow: &Flow) -> impl Iterator<Item = &str> {
-    let keys = flow.source.models.providers.values().flat_map(|provider| &provider.key_variables);
-    let signing = flow.ingress.iter().flat_map(|binding| binding.secret_variables());
-    let of_forge = flow.forge().map(|forge| forge.access.secret.as_str());
-    signing.chain(of_forge).chain(flow.channel_secret_variables()).chain(keys.map(String::as_str))
+    flow.own_secrets()
 }
 
 /// The names of the variables that the flow's commands are given.

@@ -63,10 +63,8 @@ pub enum EngineError {
     CannotHide(PathBuf),
     #[error("`workspace.root` cannot be {0}: {1}")]
     BadWorkspaceRoot(String, String),
-    #[error("the workspace {0} belongs to flow {1}; give each flow a `workspace.root` of its own")]
-    WorkspaceOwned(PathBuf, FlowName),
-    #[error("`hooks.env` names {0}, which a hook could leave where agents read; give hooks a credential of their own")]
-    SecretInHook(String),
+    #[error("the workspace {0} belongs to {1}; move it away, or give each flow a `workspace.root` of its own")]
+    WorkspaceOwned(PathBuf, String),
     #[error("cannot {doing}: {cause}")]
     Io { doing: String, cause: io::Error },
     #[error("the store would not let card {0} be claimed; `conduit resume` starts again from what is stored")]

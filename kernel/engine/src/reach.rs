@@ -23,7 +23,7 @@ pub(crate) struct Reach {
     hidden: Option<PathBuf>,
     /// The files and directories that hold secrets.
     secrets: BTreeSet<PathBuf>,
-    /// Those, the files that may hold some, the backups and the home.
+    /// Those, the files that may hold some, the backups, the home and the root of tickets' workspaces.
     pub unreadable: BTreeSet<PathBuf>,
     /// What can be read under the Law, besides the system and the workspace.
     pub lawful_roots: Vec<PathBuf>,

@@ -41,13 +41,17 @@ impl Site {
         let project_root = root.canonicalize().map_err(failed_to("use the project root", root))?;
         crate::fitness::check(flow, &project_root, mode, environment)?;
         let dir = home.run(&run.id);
-        let (reach, mut plot) = (Reach::new(flow, &project_root, mode, home.path(), environment)?, None);
+        let (mut reach, mut plot) = (Reach::new(flow, &project_root, mode, home.path(), environment)?, None);
         let workspace = match mode {
             WorkspaceMode::InPlace => project_root.clone(),
             WorkspaceMode::Linked | WorkspaceMode::Git => dir.workspace(),
             WorkspaceMode::Provisioned => {
                 plots::check(flow, home.path(), &reach, environment)?;
-                plot.insert(plots::choose(home, run, flow, ticket, environment)?).workspace()
+                let chosen = plot.insert(plots::choose(home, run, flow, ticket, environment)?);
+                // The two differ once the root has been changed.
+                let roots = plots::root(flow, environment)?.into_iter().chain(chosen.0.parent().map(Path::to_owned));
+                reach.unreadable.extend(roots.filter(|root| root.exists() && !root.starts_with(home.path())));
+                chosen.workspace()
             }
         };
         Ok(Self {

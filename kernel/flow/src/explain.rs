@@ -66,7 +66,8 @@ impl Display for Outline<'_> {
         row(f, "kept in", joined(&flow.provision.root, ""))?;
         row(f, "hooks", joined(flow.provision.scripts.keys(), ", "))?;
         let (wall_clock, attempts) = (flow.budgets.wall_clock, flow.budgets.attempts_max);
-        row(f, "budgets", format_args!("{wall_clock:?} a pass, {attempts} attempts a station"))?;
+        let plural = if attempts == 1 { "" } else { "s" };
+        row(f, "budgets", format_args!("{wall_clock:?} a pass, {attempts} attempt{plural} a station"))?;
         row(f, "a run", flow.budgets.run)?;
         let dispatches = flow.budgets.wave_dispatches.map(|max| format!("{max} dispatches"));
         let wave = Some(flow.budgets.wave.to_string()).filter(|limit| !limit.is_empty());
@@ -130,7 +131,12 @@ fn outline_binding(f: &mut Formatter, binding: &Binding) -> fmt::Result {
             writeln!(f, "\n{}", entry_label(binding))?;
             row(f, "missed ticks", if schedule.missed == Missed::Skip { "are skipped" } else { "the latest runs" })?;
         }
-        Entry::Tracker(tracker) => row(f, "active", tracker.active_states.join(", "))?,
+        Entry::Tracker(tracker) => {
+            writeln!(f, "\n{}", entry_label(binding))?;
+            row(f, "active", tracker.active_states.join(", "))?;
+            row(f, "labelled", tracker.gates.labels().join(" and "))?;
+            row(f, "assigned to", joined(&tracker.gates.assignee, ""))?;
+        }
         Entry::File(drop_box) => {
             writeln!(f, "\n{}", entry_label(binding))?;
             row(f, "whole after", format_args!("{:?} without a change", drop_box.settle))?;
@@ -259,6 +265,8 @@ fn outline_station(f: &mut Formatter, station: &Station) -> fmt::Result {
     writeln!(f, "\nstation {}{}", station.id, joined(traits.iter().filter(|it| it.0).map(|it| it.1), ""))?;
     row(f, "role", joined(&station.role, ""))?;
     outline_work(f, &station.work)?;
+    let turns = Some(station.yields.turns_max).filter(|max| *max > 1);
+    row(f, "turns", joined(turns.map(|max| format!("{max} at most")), ""))?;
     row(f, "approved by", joined(station.approved_by.first().map(StationId::as_written), ""))?;
     let skip = station.skip.iter().map(|skip| {
         let source = skip.output_of.as_ref().map_or("its seed", |id| id.as_str());

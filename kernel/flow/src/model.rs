@@ -66,6 +66,14 @@ impl Flow {
         endpoints.flat_map(Endpoint::secret_variables).collect()
     }
 
+    /// The variables that hold the secrets which Conduit itself uses for it.
+    pub fn own_secrets(&self) -> impl Iterator<Item = &str> {
+        let keys = self.source.models.providers.values().flat_map(|provider| &provider.key_variables);
+        let signing = self.ingress.iter().flat_map(|binding| binding.secret_variables());
+        let of_forge = self.forge().map(|forge| forge.access.secret.as_str());
+        signing.chain(of_forge).chain(self.channel_secret_variables()).chain(keys.map(String::as_str))
+    }
+
     pub fn entry(&self) -> &Station {
         &self.stations[0]
     }

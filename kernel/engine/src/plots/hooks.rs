@@ -40,8 +40,12 @@ impl Kernel {
     /// Returns the lock on a workspace that is ready. If there is none, the pass is about to end.
     pub(crate) fn move_in(&mut self, pass: &mut Pass, site: &Site, plot: &Plot) -> Result<Option<File>> {
         let (run, flow, ticket) = (pass.run.clone(), Arc::clone(&pass.flow), ticket_of(pass));
-        let owner =
-            Owner { flow: run.flow.clone(), run: run.id.clone(), ticket: ticket.as_ref().map(|it| it.id.clone()) };
+        let owner = Owner {
+            flow: run.flow.clone(),
+            scope: super::scope(&flow, &self.environment),
+            run: run.id.clone(),
+            ticket: ticket.as_ref().map(|it| it.id.clone()),
+        };
         let occasion = Occasion { run: &run, flow: &flow, site, ticket: ticket.as_ref() };
         let readied = match plot.claim(&owner) {
             Ok(lock) => self.make_ready(pass, plot, &occasion)?.map(|()| lock),
@@ -91,7 +95,7 @@ impl Kernel {
 
     /// Removes the workspace of a run that is between passes, and lets go of the run.
     pub(crate) fn vacate(&mut self, run: &Run, flow: &Flow) -> Result<Run> {
-        let removed = super::recorded(run).map(|plot| {
+        let removed = super::owned(run, flow, &self.environment).map(|plot| {
             let _alone = plot.lock()?;
             if let Some(site) = self.site_as_left(run, flow) {
                 let ticket = self.store().read(|tx| dispatch_of(tx, run, flow)).ok().and_then(|it| it.issue);
@@ -113,7 +117,7 @@ impl Kernel {
     }
 
     fn site_as_left(&self, run: &Run, flow: &Flow) -> Option<Site> {
-        super::recorded(run).filter(Plot::is_provisioned)?;
+        super::owned(run, flow, &self.environment).filter(Plot::is_provisioned)?;
         let site = Site::choose(self.home(), run, flow, None, &self.environment);
         site.inspect_err(|error| tracing::warn!(run = %run.id, "no hook can run: {error}")).ok()
     }

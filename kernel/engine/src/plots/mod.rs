@@ -7,13 +7,27 @@ mod plot;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use conduit_flow::{EnvValue, Flow, FlowName, HostPath, Root, Ticket};
+use conduit_flow::{Flow, FlowName, HostPath, Root, Ticket};
 use conduit_store::{Home, Millis, Run, Store, Tx, now};
 
-use crate::environment::{Environment, own_secrets};
+use crate::environment::Environment;
 use crate::error::{EngineError, Result, failed_to};
 use crate::reach::Reach;
 pub(crate) use plot::Plot;
+
+/// Those of a tracker's settings that say whose tickets it lists.
+const SCOPE_KEYS: [&str; 7] = ["api_url", "endpoint", "base_url", "repo", "project_slug", "project_key", "team"];
+
+/// Tells the flow's tickets from others that have the same ids. It holds no secret.
+fn scope(flow: &Flow, environment: &Environment) -> Option<String> {
+    let access = &flow.tracker()?.access;
+    let setting = |key: &str| match access.variable(key) {
+        Some(name) => environment.get(name),
+        None => access.provider.get(key).map(conduit_flow::as_text),
+    };
+    let settings = SCOPE_KEYS.into_iter().filter_map(setting).map(|it| it.trim().trim_end_matches('/').to_lowercase());
+    Some(Vec::from_iter([access.kind.clone()].into_iter().chain(settings)).join(" "))
+}
 
 /// With the links followed in as much of it as exists.
 fn real(path: &Path) -> PathBuf {
@@ -21,7 +35,7 @@ fn real(path: &Path) -> PathBuf {
     path.ancestors().find_map(resolve).unwrap_or(path.to_owned()).components().collect()
 }
 
-fn root(flow: &Flow, environment: &Environment) -> Result<Option<PathBuf>> {
+pub(crate) fn root(flow: &Flow, environment: &Environment) -> Result<Option<PathBuf>> {
     let written = match &flow.provision.root {
         None => return Ok(None),
         Some(Root::Path(path)) => path.clone(),
@@ -36,12 +50,6 @@ fn root(flow: &Flow, environment: &Environment) -> Result<Option<PathBuf>> {
 
 /// Refuses a root in which one ticket could harm another, or something else.
 pub(crate) fn check(flow: &Flow, home: &Path, reach: &Reach, environment: &Environment) -> Result<()> {
-    let is_own = |name: &&String| own_secrets(flow).any(|own| own == *name);
-    let sources =
-        flow.provision.env.values().filter_map(|it| if let EnvValue::From(name) = it { Some(name) } else { None });
-    if let Some(name) = sources.into_iter().find(is_own) {
-        return Err(EngineError::SecretInHook(name.clone()));
-    }
     let Some(root) = root(flow, environment)? else { return Ok(()) };
     let overlaps = |other: &PathBuf| other.starts_with(&root) || root.starts_with(other);
     let problem = if overlaps(&real(home)) {
@@ -64,7 +72,7 @@ pub(crate) fn choose(
     ticket: Option<&Ticket>,
     environment: &Environment,
 ) -> Result<Plot> {
-    if let Some(plot) = recorded(run) {
+    if let Some(plot) = owned(run, flow, environment) {
         return Ok(plot);
     }
     let Some(root) = root(flow, environment)? else { return Ok(Plot(home.run(&run.id).workspace())) };
@@ -73,10 +81,15 @@ pub(crate) fn choose(
     Ok(Plot(real(&root).join(plot::name_for(identifier.unwrap_or(run.id.as_str())))))
 }
 
-/// The directory that the run last worked in, if that is still there and still its flow's.
+/// The directory that the run last worked in, if that is still there and still marked as the run's.
 pub(crate) fn recorded(run: &Run) -> Option<Plot> {
     let plot = Plot::around(run.workspace.as_ref().filter(|_| run.in_place_root.is_none())?)?;
-    plot.owner().is_some_and(|owner| owner.flow == run.flow).then_some(plot)
+    plot.owner().is_some_and(|owner| owner.flow == run.flow && owner.run == run.id).then_some(plot)
+}
+
+/// That directory, if the run may also work in it or remove it: a run of another home can have the same id.
+fn owned(run: &Run, flow: &Flow, environment: &Environment) -> Option<Plot> {
+    recorded(run).filter(|plot| plot.owner().is_some_and(|owner| owner.scope == scope(flow, environment)))
 }
 
 /// Has the workspace of a listener's run removed, once its pass has ended. Returns whether it has one. The caller saves
@@ -102,8 +115,9 @@ pub fn sweep(
     dirs.extend(store.read(|tx| tx.workspaces_of(name))?.iter().filter_map(|it| Some(Plot::around(it)?.0)));
     dirs.sort();
     dirs.dedup();
+    let scope = scope(flow, environment);
     for plot in dirs.into_iter().map(Plot) {
-        let Some(owner) = plot.owner().filter(|owner| owner.flow == *name) else { continue };
+        let Some(owner) = plot.owner().filter(|owner| owner.flow == *name && owner.scope == scope) else { continue };
         if !owner.ticket.as_deref().is_some_and(&mut is_over) {
             continue;
         }

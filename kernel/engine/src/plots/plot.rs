@@ -19,9 +19,24 @@ const NAME_BYTES_MAX: usize = 128;
 #[derive(PartialEq, Serialize, Deserialize)]
 pub(crate) struct Owner {
     pub flow: FlowName,
+    /// Where its tickets come from. Flows of one name are common, since a name defaults to the file's.
+    pub scope: Option<String>,
     pub run: RunId,
     /// Its id.
     pub ticket: Option<String>,
+}
+
+impl Owner {
+    /// A ticket's directory passes from one of its runs to the next, and to nobody else.
+    fn yields_to(&self, next: &Owner) -> bool {
+        self.flow == next.flow && self.scope == next.scope && (self.ticket == next.ticket || self.run == next.run)
+    }
+
+    fn describe(&self) -> String {
+        let ticket = self.ticket.as_ref().map(|id| format!(", for the ticket with id {id}")).unwrap_or_default();
+        let scope = self.scope.as_ref().map(|scope| format!(" ({scope})")).unwrap_or_default();
+        format!("flow {}{scope}{ticket}", self.flow)
+    }
 }
 
 pub(crate) struct Plot(pub PathBuf);
@@ -69,10 +84,14 @@ impl Plot {
     pub fn claim(&self, owner: &Owner) -> Result<File> {
         let failed = || failed_to("prepare", &self.0);
         match self.owner() {
-            Some(other) if other.flow != owner.flow => {
-                return Err(EngineError::WorkspaceOwned(self.0.clone(), other.flow));
+            Some(other) if !other.yields_to(owner) => {
+                return Err(EngineError::WorkspaceOwned(self.0.clone(), other.describe()));
             }
             Some(_) => {}
+            None if !self.0.is_symlink() && self.0.join(OWNER_MARKER).symlink_metadata().is_ok() => {
+                let other = format!("whoever wrote its {OWNER_MARKER}, which Conduit cannot read");
+                return Err(EngineError::WorkspaceOwned(self.0.clone(), other));
+            }
             None => self.take_over().map_err(failed())?,
         }
         let lock = self.lock()?;
@@ -85,7 +104,7 @@ impl Plot {
         Ok(lock)
     }
 
-    /// By a rename, since a marker that cannot be read would make a half-made clone look like somebody's checkout.
+    /// By a rename, since a marker that cannot be read makes the directory somebody else's.
     fn write_owner(&self, owner: &Owner) -> io::Result<()> {
         let draft = self.0.join(OWNER_MARKER).with_extension("new");
         fs::write(&draft, serde_json::to_string(owner)? + "\n")?;
@@ -108,7 +127,11 @@ impl Plot {
         if moving.exists() {
             fs::rename(moving, self.workspace())?;
         }
-        if is_checkout(&self.workspace()) { fs::write(self.0.join(PROVISIONED_MARKER), "") } else { Ok(()) }
+        if !is_checkout(&self.workspace()) {
+            return Ok(());
+        }
+        tracing::warn!("the checkout in {} is adopted, and will be removed when its ticket ends", self.0.display());
+        fs::write(self.0.join(PROVISIONED_MARKER), "")
     }
 
     /// The marker goes first, so that what a crash leaves is not taken for a workspace.

@@ -146,6 +146,11 @@ fn prompt(fields: Fields, role: Option<&str>, post: &Post, context: &Context) ->
         let message = format!("the prompt prints `{name}`, which is not one of the station's files");
         return at.fail(Code::UndeclaredPromptInput, message, "list the file in `inputs`, or correct the name");
     }
+    for steps in template.printed_paths(&["issue", "tracker", "state"], post.shown) {
+        if let Err(why) = super::roots::check_printed(&steps, context) {
+            return at.fail(Code::InvalidTemplate, format!("the prompt prints `{}`", steps.join(".")), why);
+        }
+    }
     if template.prints_unfiltered() {
         return at.fail(Code::InvalidTemplate, "`cycle` would print a variable undelimited", "print it with `{{ }}`");
     }

@@ -15,6 +15,9 @@ use crate::problem::Code;
 
 const OWN_KEYS: &[&str] = &["harness", "tools", "unrestricted_tools", "agent", "idle_timeout_seconds"];
 const TIMEOUT_DEFAULT: Duration = Duration::from_secs(1800);
+/// Symphony's and Conductor's.
+const WORKFLOW_TIMEOUT_DEFAULT: Duration = Duration::from_secs(3600);
+const WORKFLOW_SILENCE_DEFAULT: Duration = Duration::from_secs(300);
 /// Stands for the model in the ledger until the program says which it chose.
 const MODEL_UNSTATED: &str = "default";
 
@@ -46,7 +49,9 @@ pub(super) fn read(fields: Fields, post: &Post, context: &Context) -> Option<Age
         at.report(Code::ConflictingKeys, format!("the profile `{}` is read-only", profile.name), fix);
     }
     let idle = fields.get("idle_timeout_seconds").and_then(|at| at.pause(Duration::from_secs(1)));
-    profile.silence_max = idle.or(profile.silence_max).filter(|it| !it.is_zero());
+    let is_workflow = context.settings_as_written.is_some();
+    let usual_silence = is_workflow.then_some(WORKFLOW_SILENCE_DEFAULT);
+    profile.silence_max = idle.or(profile.silence_max).or(usual_silence).filter(|it| !it.is_zero());
     if let Some(name) = fields.text("agent").or(agent) {
         profile.definition = definition(fields.get("agent").unwrap_or(at), name, &profile, context);
     } else if !traits.loads_plugins && !profile.plugin_dirs.is_empty() {
@@ -65,7 +70,8 @@ pub(super) fn read(fields: Fields, post: &Post, context: &Context) -> Option<Age
         at.report(Code::UnpricedModel, format!("a dollar budget applies, and `{}` reports no cost", profile.name), fix);
     }
     let route = Some((provider.clone(), model.to_owned()));
-    let terms = Terms { route, timeout: timeout.unwrap_or(TIMEOUT_DEFAULT), read_only, network: true };
+    let usual_timeout = if is_workflow { WORKFLOW_TIMEOUT_DEFAULT } else { TIMEOUT_DEFAULT };
+    let terms = Terms { route, timeout: timeout.unwrap_or(usual_timeout), read_only, network: true };
     let mut agent = agent::read(fields, post, Runner::Harness(Box::new(profile)), terms, context)?;
     agent.env = env.into_iter().chain(agent.env).collect();
     Some(agent)

@@ -134,17 +134,21 @@ fn compile(shown_path: &Path, source: Source, vendors: Option<Vendors>) -> Resul
         profiles: profiles::Profiles::new(),
         settings_as_written: None,
     };
-    let mut flow = match workflow::is_one(shown_path) {
-        true => workflow::read_document(shown_path, &text, &|path| outermost.file(path), |root, settings| {
-            flow(root, Context { settings_as_written: Some(settings), ..outermost.clone() })
-        })?,
-        false => read_document(shown_path, &text, |root| flow(root, outermost))?,
+    let read = |root: Cursor, settings_as_written| {
+        let mut flow = flow(root, Context { settings_as_written, ..outermost.clone() })?;
+        flow.source = source.take();
+        if flow.model_calls().next().is_none() {
+            flow.source.models = ModelSettings::default();
+        }
+        provision::check_env(root, &flow);
+        Some(flow)
     };
-    flow.source = source.into_inner();
-    if flow.model_calls().next().is_none() {
-        flow.source.models = ModelSettings::default();
+    match workflow::is_one(shown_path) {
+        true => workflow::read_document(shown_path, &text, &|path| outermost.file(path), |root, settings| {
+            read(root, Some(settings))
+        }),
+        false => read_document(shown_path, &text, |root| read(root, None)),
     }
-    Ok(flow)
 }
 
 const TOP_KEYS: &[&str] = &[

@@ -141,7 +141,8 @@ fn stated(name: &str, vetted: Vetted, fields: Fields, context: &Context) -> Opti
         );
     }
     let timeout = fields.get("turn_timeout_ms").and_then(|at| at.duration(MILLISECOND));
-    let silence_max = fields.get("stall_timeout_ms").and_then(|at| at.pause(MILLISECOND)).filter(|it| !it.is_zero());
+    // Zero is kept, so that it can overrule a default.
+    let silence_max = fields.get("stall_timeout_ms").and_then(|at| at.pause(MILLISECOND));
     let plugin_dirs = fields.list("plugin_dirs").into_iter().filter_map(|at| context.dir_named_at(at)).collect();
     let (model, agent, read_only) = (fields.text("model"), fields.text("agent"), fields.flag("read_only"));
     let writable = texts(fields.list("writable")).into_iter().map(|path| HostPath(path.into())).collect();

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use super::{Context, worker};
+use crate::EnvValue;
 use crate::cursor::{Cursor, Fields};
-use crate::model::HostPath;
+use crate::model::{Flow, HostPath};
 use crate::problem::Code;
 use crate::provision::{Hook, Provision, Root};
 
@@ -35,6 +36,19 @@ pub(super) fn read(top: Fields, defaults: Fields, context: &Context) -> Option<P
         timeout: timeout.unwrap_or(TIMEOUT_DEFAULT),
         network: context.network != Some(false),
     })
+}
+
+/// Only the whole flow knows which secrets are Conduit's own.
+pub(super) fn check_env(root: Cursor, flow: &Flow) {
+    for value in flow.provision.env.values() {
+        if let EnvValue::From(name) = value
+            && flow.own_secrets().any(|own| own == name)
+            && let Some(at) = root.mapping().and_then(|top| top.get("hooks")?.mapping()?.get("env"))
+        {
+            let message = format!("`hooks.env` names {name}, which a hook could leave where agents read");
+            at.report(Code::InvalidValue, message, "give hooks a credential of their own");
+        }
+    }
 }
 
 fn root(at: Cursor) -> Option<Root> {

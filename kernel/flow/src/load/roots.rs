@@ -1,4 +1,4 @@
-//! The paths that a predicate may name.
+//! The paths that a predicate or a prompt may name.
 
 use serde_json::{Value, json};
 
@@ -64,6 +64,21 @@ impl Roots<'_> {
             (kind, [step, ..]) => Err(format!("`state.{name}` is {}, and has no `{step}`", kind.describe())),
         }
     }
+}
+
+/// For a path that a prompt prints. A ticket can also be given by hand, so it needs no tracker.
+pub(super) fn check_printed(steps: &[String], context: &Context) -> Result<(), String> {
+    // A subflow's state is not its own to declare.
+    if context.depth > 0 && steps[0] == "state" {
+        return Ok(());
+    }
+    let as_predicate = |(index, step): (usize, &String)| match step.as_str() {
+        "first" | "last" if index > 1 => "0".to_owned(),
+        "size" if index > 1 => "length".to_owned(),
+        _ => step.clone(),
+    };
+    let steps = Vec::from_iter(steps.iter().enumerate().map(as_predicate));
+    Roots { context, nodes: Vec::new(), config: &Value::Null, has_tracker: true }.check(&steps, false).map(drop)
 }
 
 fn unknown(what: &str, name: &str, known: &[&str]) -> String {

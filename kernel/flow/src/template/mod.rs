@@ -125,6 +125,18 @@ impl Template {
         tags.iter().filter(|tag| tag.prints).flat_map(Tag::names).find(|name| !known.contains(*name)).map(str::to_owned)
     }
 
+    /// The paths that it prints beneath those of `roots` for which no file or binding of its own stands.
+    pub(crate) fn printed_paths(&self, roots: &[&str], files: &[Artifact]) -> Vec<Vec<String>> {
+        let tags = tags(&self.text);
+        let mut own: HashSet<String> = files.iter().map(|file| Self::variable_for(&file.path)).collect();
+        own.extend(tags.iter().filter_map(Tag::binds).map(str::to_owned));
+        let paths = tags.iter().filter(|tag| tag.prints).flat_map(Tag::paths);
+        let paths = paths.map(|path| Vec::from_iter(path.split('.').map(str::to_owned)));
+        paths
+            .filter(|steps| steps.len() > 1 && roots.contains(&steps[0].as_str()) && !own.contains(&steps[0]))
+            .collect()
+    }
+
     /// As a prompt, in which all that it prints is delimited unless it comes from the `trusted` files. Without those,
     /// nothing is.
     pub fn as_prompt(&self, trusted: Option<&[&RelPath]>) -> Self {

@@ -59,6 +59,11 @@ pub(super) fn outside_strings(text: &str) -> impl Iterator<Item = (usize, char)>
 impl<'t> Tag<'t> {
     /// The variables that it reads, without their members. For a tag that does not print, also its keywords.
     pub fn names(&self) -> Vec<&'t str> {
+        self.paths().into_iter().filter_map(|path| path.split('.').next()).collect()
+    }
+
+    /// The same, each with the members that follow it after dots.
+    pub fn paths(&self) -> Vec<&'t str> {
         let is_word = |c: char| c.is_ascii_alphanumeric() || c == '_' || c == '-';
         let body = self.body;
         let starts = outside_strings(body).filter(|(at, c)| is_word(*c) && !body[..*at].ends_with(is_word));
@@ -69,7 +74,8 @@ impl<'t> Tag<'t> {
             let is_literal = !(first.is_ascii_alphabetic() || first == '_')
                 || ["true", "false", "nil", "null", "empty", "blank"].contains(&word);
             let is_label = body[at + word.len()..].trim_start().starts_with(':');
-            (!is_member_or_filter && !is_literal && !is_label).then_some(word)
+            let path = body[at..].split(|c| !is_word(c) && c != '.').next()?.split("..").next()?;
+            (!is_member_or_filter && !is_literal && !is_label).then_some(path)
         };
         starts.filter_map(name).collect()
     }

@@ -14,8 +14,6 @@ use crate::yaml::Node;
 const PROVIDERS: [&str; 2] = ["codex", "claude"];
 const NODE_NAME: &str = "agent";
 const TURNS_DEFAULT: u32 = 20;
-const TURN_TIMEOUT_MS_DEFAULT: u32 = 3_600_000;
-const STALL_TIMEOUT_MS_DEFAULT: u32 = 300_000;
 /// Symphony's key, and the profile's.
 const RENAMED: [(&str, &str); 2] = [("approval_policy", "ask_for_approval"), ("thread_sandbox", "sandbox")];
 /// They are about the protocol of `codex app-server`.
@@ -65,7 +63,6 @@ impl Translator<'_> {
         RENAMED.iter().for_each(|(written, key)| self.renames.put(&mut profile, key, block.get(written)));
         profile.or_put("provider", provider);
         profile.copy_where(block, |key| !REFUSED.contains(&key) && RENAMED.iter().all(|(written, _)| *written != key));
-        profile.or_put("turn_timeout_ms", TURN_TIMEOUT_MS_DEFAULT).or_put("stall_timeout_ms", STALL_TIMEOUT_MS_DEFAULT);
         profile
     }
 

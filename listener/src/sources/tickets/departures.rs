@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use conduit_engine::dispatch::{Rules, Standing, books};
 use conduit_engine::plots;
+use conduit_engine::tracker::TrackerFault;
 use conduit_flow::{Flow, Ticket, Work, fold};
 use conduit_store::{Millis, Presence, Request, Run, StoreError, Track, Tx, millis, now};
 
@@ -95,11 +96,22 @@ impl Tick<'_> {
             return Ok(());
         }
         let (shared, flow, tracker) = (&self.source.shared, &self.source.routes[0].0.flow, self.rules.tracker);
-        let mut fault = None;
+        let (mut fault, mut skipped) = (None, 0);
         let is_over = |id: &str| {
             let is_unknown = fault.is_none() && !present.contains(id) && !self.memory.fetched_at.contains_key(id);
-            let found = is_unknown.then(|| self.client.get(id).map_err(|it| fault = Some(it)).ok()).flatten();
-            found.flatten().is_some_and(|ticket| tracker.is_terminal(&ticket.state))
+            match is_unknown.then(|| self.client.get(id)) {
+                Some(Ok(found)) => return found.is_some_and(|ticket| tracker.is_terminal(&ticket.state)),
+                Some(Err(throttled @ TrackerFault::RateLimited(..))) => fault = Some(throttled),
+                Some(Err(why)) => {
+                    tracing::warn!(flow = %self.flow, ticket = ?id, "its workspace is kept for now: {why}");
+                    // So that a sweep that is taken up again gets further.
+                    self.memory.fetched_at.insert(id.to_owned(), now());
+                    skipped += 1;
+                    fault = (skipped >= UNREADABLE_FETCHES_MAX).then_some(why);
+                }
+                None => {}
+            }
+            false
         };
         plots::sweep(self.store, self.flow, flow, &shared.settings.environment, is_over)?;
         shared.tell(crate::supervisor::Notice::Look);
