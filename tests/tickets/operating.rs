@@ -28,6 +28,14 @@ fn an_agent_is_never_given_the_trackers_token() {
 }
 
 #[test]
+fn a_command_that_runs_where_an_agent_writes_is_never_given_the_trackers_token() {
+    let agent = "  - {id: build, worker: {harness: builder, prompt: work}}\n".to_owned();
+    let command = "  - {id: check, worker: {command: make, env: [GITHUB_TOKEN]}}\n".to_owned();
+    let board = Board::new(&[agent, command], BRISK, "agents: {builder: {provider: codex}}\n");
+    board.conduit("validate flow.yaml").exits(2).says("`check` is given GITHUB_TOKEN");
+}
+
+#[test]
 fn a_state_outside_the_vocabulary_is_a_warning_at_the_start_and_on_reload() {
     let edges = |state| format!("edges: [{{from: work, to: __end__, on_enter: {{tracker_status: {state}}}}}]\n");
     let stations = [sh("work", "true", "")];

@@ -81,7 +81,7 @@ pub(super) fn complete(top: Fields, defaults: Fields, stations: &[Station], cont
     let Some(forge) = context.source.borrow().forge.clone() else { return false };
     let at = top.get("forge").or(top.get("stations")).unwrap_or(top.at);
     let (secret, checks_out) = (&forge.access.secret, stations.iter().any(|station| station.work.checks_out()));
-    withhold(at, std::slice::from_ref(secret), stations, context);
+    withhold(at, std::slice::from_ref(secret), stations);
     for station in stations {
         let holds_secret = |command: &crate::work::Command| {
             (checks_out || command.under_law) && command.env.values().any(|it| *it == EnvValue::From(secret.clone()))

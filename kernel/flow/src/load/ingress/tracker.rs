@@ -214,12 +214,12 @@ pub(in crate::load) fn complete(
         let problem = format!("`{label}` is both a required label and a state, so a move would remove it");
         at.report(Code::ConflictingKeys, problem, "require a label that is no state");
     }
-    withhold(at, &tracker.access.secrets, stations, context);
+    withhold(at, &tracker.access.secrets, stations);
     Some(())
 }
 
-/// Refuses a flow that gives one of `secrets` to an agent.
-pub(in crate::load) fn withhold(at: Cursor, secrets: &[String], stations: &[Station], context: &Context) {
+/// Refuses a flow that gives one of `secrets` to an agent, or to a command that runs where an agent writes.
+pub(in crate::load) fn withhold(at: Cursor, secrets: &[String], stations: &[Station]) {
     for station in stations {
         for value in station.work.env().into_iter().flat_map(|env| env.values()) {
             let EnvValue::From(name) = value else { continue };
@@ -230,7 +230,12 @@ pub(in crate::load) fn withhold(at: Cursor, secrets: &[String], stations: &[Stat
                 let fix = "remove it from that `env`; an agent that needs access has to have a token of its own";
                 at.report(Code::ConflictingKeys, format!("`{}` passes {name} on to an agent", station.id), fix);
             } else if stations.iter().any(|station| station.work.agent().is_some()) {
-                context.warn(format!("`{}` is given {name}, and may run code that an agent has written", station.id));
+                let problem = format!("`{}` is given {name}, and may run code that an agent has written", station.id);
+                at.report(
+                    Code::ConflictingKeys,
+                    problem,
+                    "remove it from that `env`, or use a token with fewer rights",
+                );
             }
         }
     }
